@@ -23,7 +23,7 @@ class Layout:
     def of(cls, params: PyTree, sharding: Any = None) -> "Layout":
         found, structure = jax.tree.flatten_with_path(params)
         for path, leaf in found:
-            if not isinstance(leaf, jax.typing.ArrayLike) or not _trees.is_inexact(leaf):
+            if not _trees.is_array(leaf) or not _trees.is_inexact(leaf):
                 raise TypeError(
                     f"params{jax.tree_util.keystr(path)} is {getattr(leaf, 'dtype', type(leaf))}, "
                     "but parameters must be floating point, not integer or any other type. Convert "

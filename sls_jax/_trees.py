@@ -2,14 +2,21 @@
 
 import functools
 from collections.abc import Callable
+from numbers import Number
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from sls_jax._types import PyTree
 
 Node = TypeVar("Node")
+
+
+def is_array(leaf: Any) -> bool:
+    """True for arrays, tracers and numbers. `jax.typing.ArrayLike` misses tracers in 0.10."""
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic | Number)
 
 
 def is_inexact(leaf: Any) -> bool:

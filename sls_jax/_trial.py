@@ -58,7 +58,7 @@ def trial_inputs(params: PyTree, keywords: dict[str, Any]) -> tuple[jax.Array, P
 def scalar_loss(output: Any, name: str) -> jax.Array:
     """The loss in `output`, which may be followed by auxiliary output."""
     loss = output[0] if isinstance(output, tuple) and output else output
-    if not isinstance(loss, jax.typing.ArrayLike):
+    if not _trees.is_array(loss):
         found = f"a {type(loss).__name__}"
     elif jnp.shape(loss) or jnp.iscomplexobj(loss):
         found = f"{jnp.result_type(loss)}{list(jnp.shape(loss))}"
