@@ -1,23 +1,30 @@
 """The Paquette–Scheinberg stochastic line search for JAX."""
 
-from sls_jax import methods, problems, theory
-from sls_jax._accumulate import accumulating_linesearch
-from sls_jax._adam import adam_linesearch
-from sls_jax._averaging import eval_params
-from sls_jax._compare import compare
-from sls_jax._diagnosis import diagnose
+from sls_jax import _stored_names, methods, problems, theory
+from sls_jax._core.result import History, Result, Status
+from sls_jax._core.transition import LinesearchState
 from sls_jax._metrics import metrics
-from sls_jax._minimize import minimize
-from sls_jax._optimizers import stochastic_linesearch
-from sls_jax._result import Result, Status
-from sls_jax._solver import solver
-from sls_jax._step import make_step
-from sls_jax._step_check import check_step
-from sls_jax._transform import linesearch_state, scale_by_stochastic_linesearch
+from sls_jax._solve.compare import compare
+from sls_jax._solve.minimize import minimize
+from sls_jax._solve.solver import SolverState, solver
+from sls_jax._training.accumulating import AccumulatingLinesearchState, accumulating_linesearch
+from sls_jax._training.adam import AdamLinesearchState, adam_linesearch
+from sls_jax._training.averaging import eval_params
+from sls_jax._training.check_step import check_step
+from sls_jax._training.diagnose import diagnose
+from sls_jax._training.make_step import make_step
+from sls_jax._training.stochastic import StochasticLinesearchState, stochastic_linesearch
+from sls_jax._training.transformation import linesearch_state, scale_by_stochastic_linesearch
 
 __all__ = [
+    "AccumulatingLinesearchState",
+    "AdamLinesearchState",
+    "History",
+    "LinesearchState",
     "Result",
+    "SolverState",
     "Status",
+    "StochasticLinesearchState",
     "accumulating_linesearch",
     "adam_linesearch",
     "check_step",
@@ -35,3 +42,5 @@ __all__ = [
     "stochastic_linesearch",
     "theory",
 ]
+
+_stored_names.register(__name__, methods.__name__, theory.__name__)

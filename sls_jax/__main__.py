@@ -9,21 +9,23 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from sls_jax import _extras, _linear, _solver
-from sls_jax._result import Result, Status
+from sls_jax._core import optional_imports
+from sls_jax._core.result import Result, Status
+from sls_jax._linear import models
+from sls_jax._solve import solver
 from sls_jax.methods._names import METHODS
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = _parser().parse_args(arguments)
     try:
-        _solver.check_limits(options.max_passes, None, options.tol)
+        solver.check_limits(options.max_passes, None, options.tol)
         x, labels = _load(options.file)
         (count, width), classes = x.shape, labels.max() + 1
         name = options.file or "digits"
         print(f"{name}: {count:,} examples, {width:,} features, {classes} classes", flush=True)
-        result = _linear.fit(
-            _linear.log_loss,
+        result = models.fit(
+            models.log_loss,
             x,
             labels,
             weights=np.ones(count),
@@ -73,12 +75,12 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _load(path: Path | None) -> tuple[Any, np.ndarray]:
-    with _extras.needed("sklearn", "sklearn"):
+    with optional_imports.needed("sklearn", "sklearn"):
         from sklearn.datasets import load_digits
 
-        from sls_jax import _libsvm
+        from sls_jax._linear import libsvm
     if path is not None:
-        return _libsvm.read(path)
+        return libsvm.read(path)
     pixels, labels = load_digits(return_X_y=True)
     return pixels / 16, labels
 

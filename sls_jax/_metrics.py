@@ -5,10 +5,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from sls_jax import _trees
-from sls_jax._solver import SolverState, unit_of
-from sls_jax._transition import LinesearchState
-from sls_jax._types import PyTree
+from sls_jax._core import trees
+from sls_jax._core.transition import LinesearchState
+from sls_jax._core.types import PyTree
+from sls_jax._solve.solver import SolverState, unit_of
 
 _FIELDS = ("accepted", "reliable", "skipped", "steps_without_move", "num_trials", "num_skipped")
 
@@ -44,7 +44,7 @@ def metrics(state: PyTree, prefix: str = "") -> dict[str, float]:
 def by_search(state: PyTree) -> list[dict[str, np.ndarray]]:
     """What there is to log of each line search, with any leading axes that the state has."""
     is_solver = isinstance(state, SolverState)
-    searches = [state.linesearch] if is_solver else _trees.find(state, LinesearchState)
+    searches = [state.linesearch] if is_solver else trees.find(state, LinesearchState)
     if not searches:
         raise ValueError(
             f"There is no line search in this {type(state).__name__}. Pass the state of an "

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sls_jax import _extras, _metrics
-from sls_jax._result import OUTCOMES, Result
+from sls_jax import _metrics
+from sls_jax._core import optional_imports
+from sls_jax._core.result import OUTCOMES, Result
 
-with _extras.needed("plot", "matplotlib"):
+with optional_imports.needed("plot", "matplotlib"):
     from matplotlib import pyplot
     from matplotlib.axes import Axes
     from matplotlib.ticker import LogLocator, MaxNLocator

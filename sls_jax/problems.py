@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sls_jax._checks import require_between, require_count
+from sls_jax._core.checks import require_between, require_count
 
 __all__ = ["Problem", "convex", "nonconvex", "strongly_convex"]
 

@@ -8,11 +8,12 @@ from typing import Any, Self
 import numpy as np
 from scipy import special
 
-from sls_jax import _extras, _linear
-from sls_jax._result import Status
+from sls_jax._core import optional_imports
+from sls_jax._core.result import Status
+from sls_jax._linear import models
 from sls_jax.methods._base import Method
 
-with _extras.needed("sklearn", "sklearn"):
+with optional_imports.needed("sklearn", "sklearn"):
     from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.utils import check_array, check_random_state, check_scalar
@@ -40,7 +41,7 @@ class _LinearModel(BaseEstimator):
 
     def _fit(
         self,
-        default_loss: _linear.ScoreLoss,
+        default_loss: models.ScoreLoss,
         X: Any,
         y: np.ndarray,
         weights: np.ndarray,
@@ -50,7 +51,7 @@ class _LinearModel(BaseEstimator):
         if self.loss is not None and not callable(self.loss):
             raise TypeError(f"loss must be None or a function loss(score, y), not {self.loss!r}.")
         check_scalar(self.fit_intercept, "fit_intercept", (bool, np.bool_))
-        self.result_ = result = _linear.fit(
+        self.result_ = result = models.fit(
             self.loss or default_loss,
             X,
             y,
@@ -110,7 +111,7 @@ class LineSearchClassifier(ClassifierMixin, _LinearModel):
         self,
         C: float = 1.0,
         *,
-        loss: _linear.ScoreLoss | None = None,
+        loss: models.ScoreLoss | None = None,
         fit_intercept: bool = True,
         class_weight: dict[Any, float] | str | None = None,
         method: str | Method = "auto",
@@ -142,7 +143,7 @@ class LineSearchClassifier(ClassifierMixin, _LinearModel):
             raise ValueError("y has only one class with any weight. Give examples of two or more.")
 
         start = np.zeros(() if len(self.classes_) == 2 else len(self.classes_))
-        w, b = self._fit(_linear.log_loss, X, labels, weights, 0.5 / self.C, start)
+        w, b = self._fit(models.log_loss, X, labels, weights, 0.5 / self.C, start)
         if b.ndim and self.loss is None:  # softmax ignores what all classes have in common
             w, b = w - w.mean(1, keepdims=True), b - b.mean()
         self.coef_, self.intercept_ = np.atleast_2d(w.T), np.atleast_1d(b)
@@ -198,7 +199,7 @@ class LineSearchRegressor(MultiOutputMixin, RegressorMixin, _LinearModel):
         self,
         alpha: float = 1.0,
         *,
-        loss: _linear.ScoreLoss | None = None,
+        loss: models.ScoreLoss | None = None,
         fit_intercept: bool = True,
         method: str | Method = "auto",
         max_passes: float | None = None,
@@ -226,7 +227,7 @@ class LineSearchRegressor(MultiOutputMixin, RegressorMixin, _LinearModel):
         # A loss of the user's may have a link, so that predictions are not in the units of y.
         shift = np.average(y, 0, weights) * (self.fit_intercept and self.loss is None)
         start = np.zeros(y.shape[1:])
-        w, b = self._fit(_linear.squared_error, X, y - shift, weights, self.alpha, start)
+        w, b = self._fit(models.squared_error, X, y - shift, weights, self.alpha, start)
         self.coef_, self.intercept_ = w.T, b + shift
         return self
 

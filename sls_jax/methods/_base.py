@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from sls_jax._flatten import Layout
-from sls_jax._objective import Objective
-from sls_jax._result import Status
-from sls_jax._transition import LinesearchState
+from sls_jax._core.result import Status
+from sls_jax._core.transition import LinesearchState
+from sls_jax._objective.flatten import Layout
+from sls_jax._objective.mean_loss import Objective
 
 _GRADIENT_ENTRIES = 2**22  # in the group gradients of one chunk
 

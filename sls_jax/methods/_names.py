@@ -1,13 +1,13 @@
 """The methods by name."""
 
-from sls_jax.methods._auto import Auto
-from sls_jax.methods._backtracking import Backtracking, StochasticBacktracking
+from sls_jax.methods._auto.method import Auto
 from sls_jax.methods._base import Method
-from sls_jax.methods._bollapragada import Bollapragada
-from sls_jax.methods._cartis_scheinberg import CartisScheinberg
-from sls_jax.methods._friedlander_schmidt import FriedlanderSchmidt
-from sls_jax.methods._mahsereci_hennig import MahsereciHennig
-from sls_jax.methods._paquette_scheinberg import PaquetteScheinberg
+from sls_jax.methods._published import PaquetteScheinberg
+from sls_jax.methods._rivals.backtracking import Backtracking, StochasticBacktracking
+from sls_jax.methods._rivals.bollapragada import Bollapragada
+from sls_jax.methods._rivals.cartis_scheinberg import CartisScheinberg
+from sls_jax.methods._rivals.friedlander_schmidt import FriedlanderSchmidt
+from sls_jax.methods._rivals.mahsereci_hennig import MahsereciHennig
 
 METHODS: dict[str, type[Method]] = {
     "auto": Auto,

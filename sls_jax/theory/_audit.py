@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sls_jax import _data, _estimate, _placement, _transition
-from sls_jax._flatten import Layout
-from sls_jax._minimize import _open, minimize
-from sls_jax._objective import Loss, Sample
-from sls_jax._result import Result
-from sls_jax._solver import Plan, SolverState, seed_of
-from sls_jax._sources import Source
-from sls_jax._types import PyTree
+from sls_jax._core import transition
+from sls_jax._core.result import Result
+from sls_jax._core.types import PyTree
+from sls_jax._objective import estimates, placement, user_data
+from sls_jax._objective.flatten import Layout
+from sls_jax._objective.mean_loss import Loss, Sample
+from sls_jax._objective.sources import Source
+from sls_jax._solve.minimize import _open, minimize
+from sls_jax._solve.solver import Plan, SolverState, seed_of
 from sls_jax.methods import PaquetteScheinberg
 from sls_jax.methods._base import Iterate
 
@@ -52,7 +53,7 @@ class Audit:
 
         squares = self.squared_error[~np.isnan(self.value_error)]
         mean = f"{squares.mean(0).max():.3g} θ²δ⁴, needs at most 1" if len(squares) else "none"
-        rises = np.sum(self.true_change > _transition.round_off(jnp.asarray(self.result.value)))
+        rises = np.sum(self.true_change > transition.round_off(jnp.asarray(self.result.value)))
         return (
             f"gradient  {frequency(self.gradient_error, self.method.p_g)}\n"
             f"values    {frequency(self.value_error, self.method.p_f)}\n"
@@ -88,10 +89,10 @@ def audit(
         raise TypeError(f"The conditions are those of methods.PaquetteScheinberg, not {method!r}.")
     if callable(data):
         raise ValueError("An audit needs exact values. Draw a data set from the stream first.")
-    data = _data.spool(data, None) if isinstance(data, Iterator) else _data.as_arrays(data)
-    params, data, args = _placement.to_auto_axes((params, data, args))
-    plan, layout = Plan(loss, method), Layout.of(params, _placement.vector_sharding(params))
-    with _placement.mesh_context((params, data, args)):
+    data = user_data.spool(data, None) if isinstance(data, Iterator) else user_data.as_arrays(data)
+    params, data, args = placement.to_auto_axes((params, data, args))
+    plan, layout = Plan(loss, method), Layout.of(params, placement.vector_sharding(params))
+    with placement.mesh_context((params, data, args)):
         source, _table = _open(plan, layout, data, args, np.asarray(seed_of(key)))
         x = layout.flatten(params)
     rows, search = [], None
@@ -100,7 +101,7 @@ def audit(
         nonlocal x, search
         now = state._iterate
         if search is None:
-            search = _transition.initial_state(method._rule(now.memory.curvature), x.dtype)
+            search = transition.initial_state(method._rule(now.memory.curvature), x.dtype)
         rows.append(np.asarray(_errors(plan, layout, source, args, x, search, now)))
         x, search = now.x, now.search
 
@@ -118,19 +119,19 @@ def _errors(
     source: Source,
     args: tuple[Any, ...],
     x: jax.Array,
-    search: _transition.LinesearchState,
+    search: transition.LinesearchState,
     after: Iterate,
 ) -> jax.Array:
     """One row of the audit, for the trial that `search` made from `x`."""
     objective, method, memory = plan.objective(layout, source, args), plan.method, after.memory
     assert isinstance(method, PaquetteScheinberg)
     everything, gradient = Sample(0, objective.max_chunks), memory.gradient
-    true_gradient = _estimate.value_and_gradient(objective, x, everything).mean[1:]
-    true_values = _estimate.values(objective, x, x - search.alpha * gradient, everything).mean
+    true_gradient = estimates.value_and_gradient(objective, x, everything).mean[1:]
+    true_values = estimates.values(objective, x, x - search.alpha * gradient, everything).mean
 
     kappa_g, eps_f = method._accuracies(memory.curvature)
     rule, step = method._rule(memory.curvature), search.alpha * jnp.linalg.norm(gradient)
-    delta_squared = _transition.delta_squared_for(rule, search, -gradient @ gradient)
+    delta_squared = transition.delta_squared_for(rule, search, -gradient @ gradient)
     exact_gradient, exact_values = objective.is_exact(memory.chunks)
     gradient_error = jnp.linalg.norm(gradient - true_gradient)
     errors = abs(memory.values - true_values[:2])

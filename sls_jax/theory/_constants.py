@@ -7,9 +7,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from sls_jax import _sampling
-from sls_jax._checks import require_between
-from sls_jax._types import Scalar
+from sls_jax._core import sample_sizes
+from sls_jax._core.checks import require_between
+from sls_jax._core.types import Scalar
 from sls_jax.methods import PaquetteScheinberg
 from sls_jax.theory._renewal import renewal_reward_bound
 
@@ -183,14 +183,14 @@ class Constants:
 
     def gradient_size(self, variance: Scalar, grad_norm: Scalar, alpha: Scalar) -> jax.Array:
         """Chebyshev's |S_g|, for a gradient estimate of this length, before rounding up."""
-        return _sampling.gradient_size(variance, alpha, grad_norm, self.p_g, self.kappa_g)
+        return sample_sizes.gradient_size(variance, alpha, grad_norm, self.p_g, self.kappa_g)
 
     def function_size(
         self, variance: Scalar, grad_norm: Scalar, alpha: Scalar, delta: Scalar
     ) -> jax.Array:
         """Chebyshev's |S_f|, likewise."""
         accuracy = self.p_f, self.eps_f, self.theta
-        return _sampling.function_size(variance, alpha, grad_norm, delta**2, *accuracy)
+        return sample_sizes.function_size(variance, alpha, grad_norm, delta**2, *accuracy)
 
     @property
     def _least_p_g(self) -> float:

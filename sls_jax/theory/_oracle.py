@@ -11,10 +11,10 @@ import numpy as np
 from jax import lax
 from numpy.typing import ArrayLike
 
-from sls_jax import _transition, _trees
-from sls_jax._checks import require_between, require_count
-from sls_jax._transition import LinesearchState, Rule
-from sls_jax._types import Scalar
+from sls_jax._core import transition, trees
+from sls_jax._core.checks import require_between, require_count
+from sls_jax._core.transition import LinesearchState, Rule
+from sls_jax._core.types import Scalar
 from sls_jax.problems import Problem
 from sls_jax.theory._constants import Constants
 from sls_jax.theory._renewal import keys_for
@@ -178,7 +178,7 @@ _Walker = tuple[_Point, LinesearchState]
 
 def _first(function: Callable, setting: _Setting) -> _Walker:
     point = _Point(setting.start, *jax.value_and_grad(function)(setting.start))
-    search = _transition.initial_state(setting.rule, point.x.dtype)
+    search = transition.initial_state(setting.rule, point.x.dtype)
     return point, search._replace(delta_squared=search.alpha * (point.gradient @ point.gradient))
 
 
@@ -194,17 +194,17 @@ def _step(
     # Where round-off would hide the change, the trapezoid rule still has it.
     change, by_slopes = trial.value - here.value, (here.gradient + trial.gradient) @ step / 2
     size = jnp.maximum(abs(change), abs(by_slopes))
-    change = jnp.where(size < 16 * _transition.round_off(here.value), by_slopes, change)
+    change = jnp.where(size < 16 * transition.round_off(here.value), by_slopes, change)
     errors = _value_errors(setting, search, slope, change, draws[:3])
-    success = _transition.sufficient_decrease(
+    success = transition.sufficient_decrease(
         setting.rule, search, change + errors[1] - errors[0], slope
     )
-    after = _transition.advance(setting.rule, search, slope, success)
+    after = transition.advance(setting.rule, search, slope, success)
 
     norms = jnp.linalg.norm(jnp.stack([here.gradient, estimate, estimate - here.gradient]), axis=1)
     before = here.value - setting.minimum, norms[0], search.alpha, search.delta
     record = *before, after.accepted, after.reliable, norms[1], norms[2], abs(errors).max()
-    return (_trees.select(after.accepted, trial, here), after), record
+    return (trees.select(after.accepted, trial, here), after), record
 
 
 def _gradient_estimate(

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sls_jax._checks import require_between, require_count
-from sls_jax._solver import seed_of
-from sls_jax._sources import as_key
-from sls_jax._types import Scalar
+from sls_jax._core.checks import require_between, require_count
+from sls_jax._core.types import Scalar
+from sls_jax._objective.sources import as_key
+from sls_jax._solve.solver import seed_of
 
 
 def renewal_reward_bound(p: Scalar, phi0: Scalar, decrease: Scalar) -> Scalar:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sls_jax._checks import require_between
+from sls_jax._core.checks import require_between
 
 
 class Interval(NamedTuple):

@@ -1,0 +1,140 @@
+"""What a run of `minimize` reports."""
+
+import dataclasses
+import enum
+import html
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sls_jax._core.types import PyTree
+
+
+class Status(enum.StrEnum):
+    """Why a run ended. Checkpoints store a member's position, so new ones go last."""
+
+    RUNNING = "running"
+    CONVERGED = "converged"
+    BUDGET = "budget"
+    STALLED = "stalled"
+    NOT_FINITE = "not-finite"
+    STOPPED = "stopped"
+    INTERRUPTED = "interrupted"
+
+    @property
+    def advice(self) -> str:
+        return _ADVICE[self]
+
+    @property
+    def code(self) -> int:
+        """The number that stands for this status in compiled code."""
+        return list(Status).index(self)
+
+    @staticmethod
+    def first(*cases: tuple["Status", jax.Array]) -> jax.Array:
+        """The code of the first status whose condition holds, or that of RUNNING."""
+        code = jnp.int32(Status.RUNNING.code)
+        for status, condition in reversed(cases):
+            code = jnp.where(condition, status.code, code)
+        return code
+
+
+_ADVICE = {
+    Status.RUNNING: "The run has not ended.",
+    Status.CONVERGED: "The tolerance was met.",
+    Status.BUDGET: (
+        "The budget ran out before the tolerance was met. Raise max_passes (max_samples for a "
+        "stream), or loosen tol."
+    ),
+    Status.STALLED: (
+        "The loss stopped falling before the tolerance was met. If that is round-off, use float64 "
+        "or loosen tol. Otherwise check that the loss is smooth and bounded below, and that its "
+        "gradient is right."
+    ),
+    Status.NOT_FINITE: (
+        "The loss or its gradient is not finite for some example at these parameters. Look for a "
+        "log, root or division that leaves its domain, or start elsewhere."
+    ),
+    Status.STOPPED: "The callback ended the run. Pass result.params to minimize to go on.",
+    Status.INTERRUPTED: "The run was interrupted. Pass result.params to minimize to go on.",
+}
+
+OUTCOMES = ("reliable", "unreliable", "rejected", "skipped")
+
+
+class History(NamedTuple):
+    """NumPy arrays with one entry for each trial.
+
+    Attributes:
+        value: The estimate of the loss after the trial.
+        grad_norm: ‖g‖ before it.
+        alpha: α after it.
+        delta: δ after it.
+        gradient_size: Examples in the gradient's sample.
+        function_size: Examples in the sample that tested the trial.
+        outcome: "reliable", "unreliable", "rejected" or "skipped".
+        passes: Evaluations so far, divided by N. NaN for a stream.
+        samples: Evaluations so far.
+    """
+
+    value: np.ndarray
+    grad_norm: np.ndarray
+    alpha: np.ndarray
+    delta: np.ndarray
+    gradient_size: np.ndarray
+    function_size: np.ndarray
+    outcome: np.ndarray
+    passes: np.ndarray
+    samples: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Result:
+    """The end of a run.
+
+    Attributes:
+        params: The last accepted point.
+        value: The mean loss there, on the latest sample: exact once that is the whole data set.
+        status: Why the run ended. `status.advice` says what to do next.
+        passes: All evaluations of one example, divided by N. NaN for a stream.
+        samples: All evaluations of one example.
+        history: One entry for each trial.
+        seconds: The time at each trial, without compilation. It is read between compiled blocks
+            of trials, and shared out by evaluations within one.
+    """
+
+    params: PyTree
+    value: float
+    status: Status
+    passes: float
+    samples: int
+    history: History
+    seconds: np.ndarray
+
+    @property
+    def success(self) -> bool:
+        """Whether the tolerance was met."""
+        return self.status is Status.CONVERGED
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{name:<7}{text}" for name, text in self._summary().items())
+
+    def _repr_html_(self) -> str:
+        rows = (
+            f'<tr><th>{name}</th><td style="text-align:left">{html.escape(text)}</td></tr>'
+            for name, text in self._summary().items()
+        )
+        return f"<table>{''.join(rows)}</table>"
+
+    def _summary(self) -> dict[str, str]:
+        counts = {name: np.sum(self.history.outcome == name) for name in OUTCOMES}
+        outcomes = ", ".join(f"{count} {name}" for name, count in counts.items() if count)
+        passes = "" if np.isnan(self.passes) else f"{self.passes:,.1f} passes, "
+        return {
+            "status": f"{self.status}. {self.status.advice}",
+            "value": f"{self.value:.8g}",
+            "trials": outcomes or "none",
+            "cost": f"{passes}{self.samples:,} evaluations",
+        }

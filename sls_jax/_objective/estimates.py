@@ -1,0 +1,184 @@
+"""Means and variances of values and gradients over a sample."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sls_jax._core import trees
+from sls_jax._objective.mean_loss import Objective, Sample
+from sls_jax._objective.sources import Chunk
+
+
+class Moments(NamedTuple):
+    """The running mean and spread of a vector, over examples that are seen in groups."""
+
+    examples: jax.Array
+    groups: jax.Array
+    mean: jax.Array
+    spread: jax.Array  # Σ over groups of size × (group's mean − mean)²
+
+    @classmethod
+    def empty(cls, width: int, dtype: jnp.dtype) -> "Moments":
+        return cls(*(jnp.zeros(shape, dtype) for shape in ((), (), width, width)))
+
+    @classmethod
+    def of_groups(cls, sizes: jax.Array, sums: jax.Array) -> "Moments":
+        mean = sums.sum(0) / jnp.maximum(sizes.sum(), 1)
+        sizes = sizes[:, None]
+        spread = jnp.sum((sums - sizes * mean[None]) ** 2 / jnp.maximum(sizes, 1), 0)
+        return cls(sizes.sum(), jnp.sum(sizes > 0, dtype=sums.dtype), mean, spread)
+
+    @property
+    def variance(self) -> jax.Array:
+        """Of one example, unbiased. A single group says nothing about it."""
+        return jnp.where(self.groups > 1, self.spread / (self.groups - 1), jnp.inf)
+
+    def merged(self, other: "Moments") -> "Moments":
+        examples = self.examples + other.examples
+        share, shift = other.examples / jnp.maximum(examples, 1), other.mean - self.mean
+        spread = self.spread + other.spread + self.examples * share * shift * shift
+        return Moments(examples, self.groups + other.groups, self.mean + share * shift, spread)
+
+
+def moments(
+    objective: Objective, measure: Callable[[Chunk], Moments], width: int, sample: Sample
+) -> Moments:
+    """Merge what `measure` finds in each chunk of a sample."""
+    empty = Moments.empty(width, objective.layout.dtype)
+    parts = objective.sweep(lambda seen, _, chunk: seen.merged(measure(chunk)), empty, sample)
+    examples, groups = objective.total((parts.examples, parts.groups))
+    sizes = parts.examples[:, None]
+    mean = objective.total(sizes / jnp.maximum(examples, 1) * parts.mean)
+    spread = objective.total(parts.spread + sizes * (parts.mean - mean[None]) ** 2)
+    return Moments(examples, groups, mean, spread)
+
+
+def values(objective: Objective, x: jax.Array, trial: jax.Array, sample: Sample) -> Moments:
+    """f(x), f(trial) and their paired difference. Each example costs two evaluations."""
+
+    def measure(chunk: Chunk) -> Moments:
+        batch, present = chunk
+        before, after = jax.vmap(objective.losses, (0, None))(jnp.stack([x, trial]), batch)
+        rows = jnp.stack([before, after, after - before], 1)
+        return Moments.of_groups(present.astype(x.dtype), jnp.where(present[:, None], rows, 0))
+
+    return moments(objective, measure, 3, sample)
+
+
+def value_and_gradient(objective: Objective, x: jax.Array, sample: Sample) -> Moments:
+    """f(x) followed by ∇f(x), in one vector. Each example costs one evaluation."""
+
+    def measure(chunk: Chunk) -> Moments:
+        sizes, value_sums, gradient_sums = objective.group_sums(x, chunk)
+        return Moments.of_groups(sizes, jnp.column_stack([value_sums, gradient_sums]))
+
+    return moments(objective, measure, 1 + len(x), sample)
+
+
+def curvature(
+    objective: Objective, x: jax.Array, direction: jax.Array, sample: Sample
+) -> jax.Array:
+    """‖∇²f(x) v‖ for the unit vector v along `direction`. Each example costs one evaluation."""
+    unit = direction / jnp.max(abs(direction))
+    unit /= jnp.linalg.norm(unit)
+
+    def measure(chunk: Chunk) -> Moments:
+        batch, present = chunk
+
+        def total(x: jax.Array) -> jax.Array:
+            return jnp.sum(jnp.where(present, objective.losses(x, batch), 0))
+
+        # Reverse mode twice, because forward mode fails on a custom_vjp.
+        product = jax.grad(lambda x: jax.grad(total)(x) @ unit)(objective.per_replica(x))
+        return Moments.of_groups(present.sum(dtype=x.dtype)[None], product[None])
+
+    return jnp.linalg.norm(moments(objective, measure, len(x), sample).mean)
+
+
+class Enlarged(NamedTuple):
+    moments: Moments
+    chunks: jax.Array
+    cost: jax.Array
+    sufficient: jax.Array  # False if the budget ran out first
+
+
+def enlarge(
+    objective: Objective,
+    estimate: Callable[[Sample], Moments],
+    needed: Callable[[Moments], jax.Array],
+    guess: jax.Array,
+    key: jax.Array,
+    room: jax.Array,
+    evaluations: int = 1,
+) -> Enlarged:
+    """Draw `guess` chunks, then add to them until they hold the `needed` number of examples.
+
+    Each example costs so many `evaluations`, and no more than `room` are made.
+    """
+
+    def next_sample(so_far: Enlarged, chunks: jax.Array) -> tuple[Sample, jax.Array]:
+        start = jnp.where(objective.is_exact(chunks), 0, so_far.chunks)
+        cost = evaluations * (objective.examples(chunks) - objective.examples(start))
+        return Sample(start, chunks, key), so_far.cost + cost
+
+    def affordable(carry: tuple[Enlarged, jax.Array]) -> jax.Array:
+        return ~carry[0].sufficient & (next_sample(*carry)[1] <= room)
+
+    def extend(carry: tuple[Enlarged, jax.Array]) -> tuple[Enlarged, jax.Array]:
+        so_far, chunks = carry
+        sample, cost = next_sample(so_far, chunks)
+        more = estimate(sample)
+        found = trees.select(jnp.equal(sample.start, 0), more, so_far.moments.merged(more))
+        wanted = objective.chunks_for(needed(found))
+        # More examples cannot mend an estimate that is not finite.
+        sufficient = (wanted <= chunks) | ~trees.all_finite(found.mean)
+        # A small sample can ask for far too much, so look again before trusting it.
+        following = jnp.clip(wanted, chunks + chunks // 4 + 1, 16 * chunks)
+        return Enlarged(found, chunks, cost, sufficient), jnp.minimum(
+            following, objective.max_chunks
+        )
+
+    shapes = jax.eval_shape(lambda: estimate(Sample(0, guess, key)))
+    nothing = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+    start = Enlarged(nothing, jnp.int32(0), jnp.int32(0), jnp.bool_(False))
+    return lax.while_loop(affordable, extend, (start, guess))[0]
+
+
+def paired_change(
+    objective: Objective,
+    x: jax.Array,
+    trial: jax.Array,
+    sample: Sample,
+    error: Callable[[jax.Array], jax.Array],
+    unit: jax.Array,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Estimate f(trial) − f(x) chunk by chunk, until its standard error is below `error(estimate)`.
+
+    Returns the estimate, whether it became that accurate before the sample ended, and the chunks
+    used. Each example costs two evaluations. A `unit` near the change keeps squares in range.
+    """
+
+    def measure(chunk: Chunk) -> jax.Array:
+        batch, present = chunk
+        before, after = jax.vmap(objective.losses, (0, None))(jnp.stack([x, trial]), batch)
+        change = jnp.where(present, (after - before) / unit, 0)
+        return jnp.stack([present.astype(x.dtype), change, change**2]) @ jnp.ones_like(change)
+
+    def rough(sums: jax.Array) -> jax.Array:
+        count, mean = sums[0], sums[1] / sums[0]
+        return sums[2] / count - mean**2 > (count - 1) * (error(unit * mean) / unit) ** 2
+
+    def unfinished(carry: tuple[jax.Array, jax.Array]) -> jax.Array:
+        index, sums = carry
+        return (index < sample.stop) & ((index == sample.start) | rough(sums))
+
+    def extend(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        index, sums = carry
+        return index + 1, sums + objective.total(objective.on_chunk(measure, index))
+
+    start = jnp.int32(sample.start), jnp.zeros(3, x.dtype)
+    stop, sums = lax.while_loop(unfinished, extend, start)
+    return unit * sums[1] / sums[0], ~rough(sums), stop - sample.start

@@ -1,0 +1,180 @@
+"""Adam with no learning rate: the line search measures the step, and momentum takes it."""
+
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sls_jax._core import transition, trees
+from sls_jax._core.checks import require_count
+from sls_jax._core.transition import LinesearchState, Rule
+from sls_jax._core.types import PyTree, Scalar
+from sls_jax._training import averaging, batch_trial, gradients, rates
+from sls_jax._training.trial_inputs import trial_inputs
+
+_THETA = 0.8
+_GROW, _SHRINK = 1.05, 1.25  # α settles where about four trials in five pass
+_EARLY_STEPS = 64  # each has a trial, because curvature changes fastest at the start
+_LONG_STREAK = 16  # passes in a row, after which α is evidently too small and must catch up
+_MOMENTUM, _SECOND_MOMENT = 0.9, 0.99
+
+
+class AdamLinesearchState(NamedTuple):
+    """The state of `adam_linesearch`. Users save this, so its fields never change.
+
+    Attributes:
+        preconditioner: The state of the preconditioner.
+        momentum: The trace of preconditioned gradients.
+        average: The running average of the parameters, or None with `total_steps`.
+        linesearch: α, δ and the outcome of the latest trial.
+        num_steps: Calls of `update` so far.
+        gradient_unit: The mean absolute entry of the first gradient.
+        pace: The rate of each leaf, and what it is derived from.
+    """
+
+    preconditioner: optax.OptState
+    momentum: optax.OptState
+    average: averaging.AverageState | None
+    linesearch: LinesearchState
+    num_steps: jax.Array
+    gradient_unit: jax.Array
+    pace: rates.RateState
+
+
+def adam_linesearch(
+    total_steps: int | None = None,
+    *,
+    weight_decay: Scalar = 0.0,
+    mask: PyTree | Callable[[PyTree], PyTree] | None = None,
+    preconditioner: optax.GradientTransformation | None = None,
+    init_alpha: Scalar = 1e-4,
+    max_alpha: Scalar = math.inf,
+    trial_every: int = 8,
+    axis_name: Hashable | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Train a neural network on ordinary batches, with no learning rate.
+
+    A trial along the current batch's preconditioned gradient keeps α near the step that one batch
+    supports. The parameters move along the momentum, at 1.5 to 100 times α: the multiple follows
+    the size of each array, and is large only while the loss is falling. A trial only measures. It
+    does not veto the step, so the convergence theorem does not cover this optimizer.
+
+    `update` takes gradients and the keywords `value`, `grad` and `value_fn`. A batch whose value or
+    gradient is not finite gives a zero update and leaves the moments as they were. Put clipping and
+    `optax.freeze` before it in a chain.
+
+    Args:
+        total_steps: How often `update` will be called. If given, the step warms up and then decays
+            linearly. If not, stop when you like and evaluate `eval_params(opt_state, params)`.
+        weight_decay: Decoupled weight decay, multiplied by the rate as in `optax.adamw`. Frozen
+            arrays, whose gradient has always been zero, do not decay.
+        mask: Which leaves decay: a tree of booleans, or a function from the parameters to one.
+        preconditioner: Turns a gradient into an ascent direction with entries of order one and
+            no momentum, as `optax.scale_by_rms` does. By default Adam's.
+        init_alpha: Where the search for α begins. Each factor of two that it is off costs a step.
+        max_alpha: The largest α.
+        trial_every: Steps between trials, each of which costs one call of `value_fn`. They come at
+            every step for the first 64, after a failed trial, and after 16 passes in a row.
+        axis_name: The `pmap` or `shard_map` axis over which to average values and slopes, so that
+            all replicas take the same decision. Average the gradients yourself, as for Adam.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, optax, sls_jax as sls
+        >>> opt = sls.adam_linesearch(total_steps=300)
+        >>> loss, params = lambda x: jnp.sum((x - 3) ** 2), jnp.ones(2)
+        >>> @jax.jit
+        ... def step(params, state):
+        ...     value, grad = jax.value_and_grad(loss)(params)
+        ...     updates, state = opt.update(
+        ...         grad, state, params, value=value, grad=grad, value_fn=loss
+        ...     )
+        ...     return optax.apply_updates(params, updates), state
+        >>> state = opt.init(params)
+        >>> for _ in range(300):
+        ...     params, state = step(params, state)
+        >>> print(params.round(2))
+        [3. 3.]
+    """
+    # `inject_hyperparams` turns every number into an array, complex if the parameters are.
+    if not isinstance(total_steps, jax.Array | None):
+        require_count("total_steps", total_steps)
+    if not isinstance(trial_every, jax.Array):
+        require_count("trial_every", trial_every)
+    if not isinstance(weight_decay, jax.Array) and not 0 <= weight_decay < math.inf:
+        raise ValueError(f"weight_decay must be zero or positive, but it is {weight_decay!r}.")
+    rule = Rule(
+        init_alpha.real, max_alpha.real, theta=_THETA, gamma=_GROW, shrink=_SHRINK
+    ).checked()
+    precondition = preconditioner or gradients.rms_preconditioner(_SECOND_MOMENT)
+    momentum = optax.chain(optax.trace(_MOMENTUM, nesterov=True), optax.scale(1 - _MOMENTUM))
+    mean = batch_trial.replica_mean(axis_name)
+
+    def init(params: PyTree) -> AdamLinesearchState:
+        wide, dtype = gradients.widened(params), trees.scalar_dtype(params)
+        return AdamLinesearchState(
+            preconditioner=precondition.init(wide),
+            momentum=momentum.init(wide),
+            average=averaging.initial_average(wide) if total_steps is None else None,
+            linesearch=transition.initial_state(rule, dtype),
+            num_steps=jnp.zeros((), jnp.int32),
+            gradient_unit=jnp.zeros((), dtype),
+            pace=rates.initial_state(params),
+        )
+
+    def update(
+        updates: PyTree, state: AdamLinesearchState, params: PyTree = None, **keywords: Any
+    ) -> tuple[PyTree, AdamLinesearchState]:
+        value, grad, value_fn = trial_inputs(params, keywords)
+        gradient, wide = gradients.widened(updates), gradients.widened(params)
+        value, magnitude = mean(value), mean(gradients.mean_magnitude(gradient))
+        finite = jnp.isfinite(value) & jnp.isfinite(magnitude)
+        gradient, unit = gradients.unitless(gradient, magnitude, state.gradient_unit)
+        ascent, second_moment = precondition.update(gradient, state.preconditioner, wide)
+
+        step, search = optax.safe_increment(state.num_steps), state.linesearch
+        due = (step <= _EARLY_STEPS) | (step % trial_every == 0) | ~search.accepted
+        due |= batch_trial.searching(search) | (search.streak >= _LONG_STREAK)
+
+        def trial() -> LinesearchState:
+            slope = -mean(trees.inner(ascent, grad))
+            # The rounded step is what is tested, or half precision would drive α to zero.
+            linear, rest = batch_trial.change(
+                search.alpha, ascent, params, value, grad, value_fn, mean
+            )
+            passed = transition.sufficient_decrease(
+                rule, search, linear + rest, linear / search.alpha
+            )
+            return batch_trial.advance(rule, search, slope, passed, finite)
+
+        search = trees.when(due | ~finite, trial, search)
+
+        velocity, first_moment = momentum.update(ascent, state.momentum)
+        if isinstance(weight_decay, jax.Array) or weight_decay:
+            velocity = _decayed(velocity, wide, weight_decay.real, mask)
+        unmeasured = jnp.zeros_like(state.pace.sizes)
+        squares = trees.when(due, lambda: rates.mean_squares(params), unmeasured)
+        pace = rates.advance(state.pace, search, value, squares, step, total_steps)
+        leaves, structure = jax.tree.flatten(velocity)
+        steps = jax.tree.unflatten(structure, [-pace.rates[i] * v for i, v in enumerate(leaves)])
+
+        advanced = state._replace(
+            preconditioner=second_moment,
+            momentum=first_moment,
+            average=state.average and averaging.including(state.average, params),
+            gradient_unit=unit,
+            pace=pace,
+        )
+        state = trees.select(finite, advanced, state)
+        state = state._replace(linesearch=search, num_steps=step)
+        return gradients.applicable(steps, params, finite), state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _decayed(velocity: PyTree, params: PyTree, weight_decay: Scalar, mask: PyTree) -> PyTree:
+    decay = optax.add_decayed_weights(weight_decay, mask)
+    trained = jax.tree.map(lambda v, param: jnp.where(jnp.any(v != 0), param, 0), velocity, params)
+    return decay.update(velocity, decay.init(params), trained)[0]

@@ -1,0 +1,131 @@
+"""What an optimizer state says about a run that has stopped making progress."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from sls_jax._core import trees
+from sls_jax._core.transition import LinesearchState
+from sls_jax._core.types import PyTree
+
+_MANY_SKIPS = 20
+_MANY_REJECTIONS = 50  # 40 halvings are enough for a loss that is 1e12 times too large
+_TINY_ALPHA = 1e-6
+_TINY_STEP = 1e-5
+
+DISAGREEMENT = (
+    "The usual causes are a fresh dropout key in value_fn, BatchNorm in evaluation mode there, "
+    "another batch, or a penalty that only one of them includes. Compute value, grad and value_fn "
+    "from one function with one key and one state, as sls.make_step does."
+)
+DECAY = (
+    "With optax.add_decayed_weights or adamw, the direction descends a penalty that the loss "
+    "lacks: add the penalty to the loss instead, or use the weight_decay option."
+)
+MULTI_STEPS = (
+    "optax.MultiSteps gives the line search the mean gradient of all micro-batches, but the "
+    "value, grad and value_fn of the last one only, so α is fitted to a single micro-batch. Drop "
+    "MultiSteps and pass the whole batch to sls.make_step(loss, opt, micro_batches=k)."
+)
+_LBFGS = (
+    "optax.lbfgs gives a zero direction once a step is rejected and the batch changes. Use "
+    "sls.stochastic_linesearch(optax.lbfgs(linesearch=None)), or pass gradient_fallback=True."
+)
+_SKIPS = (
+    "If the gradient is zero, the run has converged. If the loss or the gradient is not finite, "
+    "look for NaN in the data. Otherwise the direction is zero or ascends: negate the gradient "
+    f"before the line search, with optax.sgd(1.0). {DECAY} sls.check_step tells these apart."
+)
+_REPLICAS = (
+    "The devices hold different step sizes. If they are replicas of one model, they have drifted "
+    "apart, because each tested its own shard: pass axis_name to sls.make_step or to the optimizer."
+)
+
+
+class Diagnosis(NamedTuple):
+    """Print it, or test `problems`.
+
+    Attributes:
+        summary: Where each line search stands.
+        problems: Each symptom, with its causes and their remedies. Empty for a healthy run.
+    """
+
+    summary: str
+    problems: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        return "\n".join([self.summary, *(f"- {problem}" for problem in self.problems)])
+
+
+def diagnose(opt_state: PyTree) -> Diagnosis:
+    """Explain, from its state alone, why an optimizer has stalled. Call it outside `jit`.
+
+    It takes any state that contains line searches, also from `vmap` or `pmap`.
+
+    Examples:
+        >>> import jax.numpy as jnp, sls_jax as sls
+        >>> sls.diagnose(sls.stochastic_linesearch().init(jnp.zeros(2)))
+        α = 1 after 0 trials and 0 skips.
+    """
+    searches = trees.find(opt_state, LinesearchState)
+    if not searches:
+        raise ValueError(
+            "There is no line search in this state. Pass the optimizer's state; if it comes from "
+            "a checkpoint, restore it with opt.init(params) as the target."
+        )
+    if isinstance(searches[0].alpha, jax.core.Tracer):
+        raise TypeError("diagnose reads the state on the host. Call it outside jit.")
+    has_lbfgs = bool(trees.find(opt_state, optax.ScaleByLBFGSState))
+    summaries, problems = [], [MULTI_STEPS] if under_multi_steps(opt_state) else []
+    for search in searches:
+        if _devices_disagree(search.alpha):
+            problems.append(_REPLICAS)
+        runs = [LinesearchState(*fields) for fields in zip(*map(np.ravel, search), strict=True)]
+        ailing = [index for index, run in enumerate(runs) if any(_symptoms(run, has_lbfgs))]
+        shown = ailing[0] if ailing else 0
+        label = f"Run {shown} of {len(runs)} ({len(ailing)} stalled): " if len(runs) > 1 else ""
+        summaries.append(label + _summary(runs[shown]))
+        problems.extend(_symptoms(runs[shown], has_lbfgs))
+    return Diagnosis("\n".join(summaries), tuple(problems))
+
+
+def under_multi_steps(opt_state: PyTree) -> bool:
+    wrappers = trees.find(opt_state, optax.MultiStepsState)
+    return any(trees.find(wrapper.inner_opt_state, LinesearchState) for wrapper in wrappers)
+
+
+def _devices_disagree(alpha: jax.Array) -> bool:
+    copies = [np.asarray(shard.data) for shard in getattr(alpha, "addressable_shards", [])]
+    return len({copy.item() for copy in copies if copy.size == 1}) > 1
+
+
+def _summary(run: LinesearchState) -> str:
+    summary = f"α = {run.alpha:.3g} after {run.num_trials} trials and {run.num_skipped} skips."
+    if run.steps_without_move and not run.skipped:
+        summary += (
+            " The latest trial was rejected. That is routine, and its zero update is not "
+            "convergence: stop on a small step only when linesearch_state(opt_state).accepted."
+        )
+    return summary
+
+
+def _symptoms(run: LinesearchState, has_lbfgs: bool) -> Iterator[str]:
+    still, trials, skips = int(run.steps_without_move), int(run.num_trials), int(run.num_skipped)
+    why_skipped = f"{_LBFGS} {_SKIPS}" if has_lbfgs else _SKIPS
+    if run.skipped and min(still, skips) >= _MANY_SKIPS:
+        yield f"Nothing has moved for {still} steps, and the latest was skipped. {why_skipped}"
+    elif skips > max(trials, 5 * _MANY_SKIPS):
+        yield f"{skips} of {skips + trials} steps were skipped. {why_skipped}"
+
+    # αδ² is about the squared length of a step, whatever the scale of the loss.
+    collapsed = run.alpha < _TINY_ALPHA and float(run.alpha) ** 0.5 * float(run.delta) < _TINY_STEP
+    if collapsed or run.streak <= -_MANY_REJECTIONS:
+        symptom = "α has collapsed" if collapsed else f"{-run.streak} trials in a row have failed"
+        yield (
+            f"{symptom}. Unless a very steep loss has converged, value_fn disagrees with value or "
+            f"with grad. {DISAGREEMENT} sls.check_step confirms it on one batch. If that passes, "
+            "the run is jammed at a kink of the loss: try theta=0.1."
+        )

@@ -1,0 +1,137 @@
+"""Armijo's backtracking, on exact values and on estimates of a fixed size."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from sls_jax._core import transition, trees
+from sls_jax._core.checks import require_count
+from sls_jax._core.transition import Rule
+from sls_jax._objective import estimates
+from sls_jax._objective.flatten import Layout
+from sls_jax._objective.mean_loss import Objective, Sample
+from sls_jax.methods._base import Iterate, Move
+from sls_jax.methods._rivals import shared
+from sls_jax.methods._rivals.shared import Memory, Rival
+
+
+class Exact(NamedTuple):
+    known: jax.Array  # whether x has been evaluated yet
+    gradient: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Backtracking(Rival):
+    """Gradient descent on the whole data set. α is kept on success and shrunk on failure.
+
+    Attributes:
+        init_alpha: The first step size, and so the largest. By default 16/L, with L the curvature
+            along the first gradient.
+        theta: The fraction of the predicted decrease that a trial must achieve.
+        gamma: The factor by which α shrinks.
+    """
+
+    init_alpha: float | None = None
+    theta: float = 0.5
+    gamma: float = 2.0
+
+    _needs_exact_values = True
+
+    def __post_init__(self) -> None:
+        Rule(theta=self.theta, gamma=self.gamma).checked()
+        shared.require_positive(self, "init_alpha")
+
+    def _chunk_shape(self, size: int, layout: Layout) -> tuple[int, int]:
+        return 256, 2
+
+    def _rule(self, curvature: jax.Array) -> Rule:
+        first = 16 / curvature if self.init_alpha is None else self.init_alpha
+        return Rule(first, theta=self.theta, gamma=1.0, shrink=self.gamma)
+
+    def _first_memory(self, objective: Objective, x: jax.Array) -> Exact:
+        return Exact(jnp.bool_(False), jnp.zeros_like(x))
+
+    def _attempt(
+        self, objective: Objective, now: Iterate, key: jax.Array, room: jax.Array, tol: jax.Array
+    ) -> tuple[Iterate, Move]:
+        x, value, search, (curvature, _, (known, gradient)) = now
+        rule = self._rule(curvature)
+        chunks = shared.affordable(objective, objective.max_chunks, room)
+        slope, trial = -gradient @ gradient, x - search.alpha * gradient
+        found = estimates.value_and_gradient(objective, trial, Sample(0, chunks)).mean
+
+        change, slack = found[0] - value, transition.round_off(value)
+        success = transition.sufficient_decrease(rule, search, change, slope, slack)
+        advanced = transition.advance(rule, search, slope, success, shared.is_usable(value, slope))
+        search = trees.select(known, advanced, search)
+        decrease, error = jnp.where(search.accepted, -change, 0), jnp.zeros_like(value)
+        monitor, status = shared.observe_if(known, now, tol, gradient, error, decrease)
+
+        cost = objective.examples(chunks)
+        move = shared.account(known, cost, status, gradient, cost)
+        x, value, gradient = trees.select(
+            search.accepted | ~known, (trial, found[0], found[1:]), (x, value, gradient)
+        )
+        memory = Memory(curvature, monitor, Exact(jnp.bool_(True), gradient))
+        return Iterate(x, value, search, memory), move
+
+
+@dataclasses.dataclass(frozen=True)
+class StochasticBacktracking(Rival):
+    """The rule for α of `PaquetteScheinberg`, on independent batches that never grow.
+
+    It has no guarantee: the loss can rise, and α can collapse. Unless a batch is the whole data
+    set, it cannot tell that it has converged, so give it a budget.
+
+    Attributes:
+        batch_size: Examples for the gradient, and again for the test. Rounded to whole chunks.
+        init_alpha: The first step size. By default 1/L, with L the curvature along the first
+            gradient.
+        max_alpha: The largest step size. By default 16/L.
+        theta: The fraction of the predicted decrease that a trial must achieve.
+        gamma: The factor by which α grows and shrinks.
+    """
+
+    batch_size: int = 128
+    init_alpha: float | None = None
+    max_alpha: float | None = None
+    theta: float = 0.5
+    gamma: float = 2.0
+
+    def __post_init__(self) -> None:
+        Rule(theta=self.theta, gamma=self.gamma).checked()
+        require_count("batch_size", self.batch_size, 2)
+        shared.require_positive(self, "init_alpha", "max_alpha")
+
+    def _chunk_shape(self, size: int, layout: Layout) -> tuple[int, int]:
+        return min(self.batch_size, 256), 2
+
+    def _rule(self, curvature: jax.Array) -> Rule:
+        return shared.capped_rule(self, curvature)
+
+    def _attempt(
+        self, objective: Objective, now: Iterate, key: jax.Array, room: jax.Array, tol: jax.Array
+    ) -> tuple[Iterate, Move]:
+        x, _, search, memory = now
+        rule = self._rule(memory.curvature)
+        chunks = shared.nearest_chunks(objective, self.batch_size)
+        chunks = shared.affordable(objective, chunks, room, evaluations=3)
+        for_gradient, for_values = (Sample(0, chunks, part) for part in jax.random.split(key))
+
+        gradient = estimates.value_and_gradient(objective, x, for_gradient).mean[1:]
+        slope, trial = -gradient @ gradient, x - search.alpha * gradient
+        before, after, change = estimates.values(objective, x, trial, for_values).mean
+        slack = transition.round_off(before)
+        success = transition.sufficient_decrease(rule, search, change, slope, slack)
+        search = transition.advance(rule, search, slope, success, shared.is_usable(before, slope))
+
+        # A collapse of α would pass for convergence, so only exact gradients count as evidence.
+        error = shared.gradient_error(objective, gradient, jnp.inf, chunks)
+        decrease = jnp.where(search.accepted, -change, 0)
+        monitor, status = memory.monitor.observe(tol, x, before, gradient, error, decrease)
+        x, value = trees.select(search.accepted, (trial, after), (x, before))
+        size = objective.examples(chunks)
+        move = shared.account(True, 3 * size, status, gradient, size)
+        return Iterate(x, value, search, memory._replace(monitor=monitor)), move

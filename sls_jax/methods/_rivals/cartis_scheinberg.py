@@ -1,0 +1,104 @@
+"""A random gradient, tested on exact values."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from sls_jax._core import sample_sizes, transition, trees
+from sls_jax._core.checks import require_between
+from sls_jax._core.result import Status
+from sls_jax._core.transition import Rule
+from sls_jax._objective import estimates
+from sls_jax._objective.estimates import Enlarged, Moments
+from sls_jax._objective.mean_loss import Objective, Sample
+from sls_jax.methods._base import Iterate, Move
+from sls_jax.methods._rivals import shared
+from sls_jax.methods._rivals.shared import Memory, Rival
+
+
+class Sampled(NamedTuple):
+    chunks: jax.Array  # in the latest gradient; zero until f(x) is known
+
+
+@dataclasses.dataclass(frozen=True)
+class CartisScheinberg(Rival):
+    """The line search of Cartis and Scheinberg (2017). The loss never rises, at a pass a trial.
+
+    Attributes:
+        p_g: The probability with which ‖g − ∇f‖ ≤ κ_g α‖g‖, above ½.
+        kappa_g: κ_g. By default L/2, with L the curvature along the first gradient.
+        init_alpha: The first step size. By default 1/L.
+        max_alpha: The largest step size. By default 16/L.
+        theta: The fraction of the predicted decrease that a trial must achieve.
+        gamma: The factor by which α grows and shrinks.
+    """
+
+    p_g: float = 0.9
+    kappa_g: float | None = None
+    init_alpha: float | None = None
+    max_alpha: float | None = None
+    theta: float = 0.5
+    gamma: float = 2.0
+
+    _needs_exact_values = True
+
+    def __post_init__(self) -> None:
+        Rule(theta=self.theta, gamma=self.gamma).checked()
+        require_between("p_g", self.p_g, 0.5, 1)
+        shared.require_positive(self, "kappa_g", "init_alpha", "max_alpha")
+
+    def _rule(self, curvature: jax.Array) -> Rule:
+        return shared.capped_rule(self, curvature)
+
+    def _first_memory(self, objective: Objective, x: jax.Array) -> Sampled:
+        return Sampled(jnp.int32(0))
+
+    def _attempt(
+        self, objective: Objective, now: Iterate, key: jax.Array, room: jax.Array, tol: jax.Array
+    ) -> tuple[Iterate, Move]:
+        x, value, search, (curvature, _, own) = now
+        rule, known = self._rule(curvature), own.chunks > 0
+        drawn = self._draw_gradient(objective, now, key, jnp.where(known, room - objective.size, 0))
+        gradient = drawn.moments.mean[1:]
+        slope, trial = -gradient @ gradient, x - search.alpha * gradient
+
+        left = jnp.where(drawn.sufficient | ~known, room - drawn.cost, 0)
+        chunks = shared.affordable(objective, objective.max_chunks, left)
+        after = shared.mean_loss(objective, trial, Sample(0, chunks))
+        # No allowance for round-off, which would let the loss rise.
+        success = transition.sufficient_decrease(rule, search, after - value, slope)
+        advanced = transition.advance(rule, search, slope, success, shared.is_usable(value, slope))
+        search = trees.select(known, advanced, search)
+
+        variance = drawn.moments.variance[1:].sum()
+        error = shared.gradient_error(objective, gradient, variance, drawn.chunks)
+        decrease = jnp.where(search.accepted, value - after, 0)
+        monitor, status = shared.observe_if(known, now, tol, gradient, error, decrease)
+        x, value = trees.select(search.accepted | ~known, (trial, after), (x, value))
+        memory = Memory(curvature, monitor, Sampled(jnp.maximum(drawn.chunks, 1)))
+
+        status, tested = (
+            jnp.where(chunks > 0, status, Status.BUDGET.code),
+            objective.examples(chunks),
+        )
+        move = shared.account(known & (chunks > 0), drawn.cost + tested, status, gradient, tested)
+        move = move._replace(gradient_size=objective.examples(drawn.chunks))
+        return Iterate(x, value, search, memory), move
+
+    def _draw_gradient(
+        self, objective: Objective, now: Iterate, key: jax.Array, room: jax.Array
+    ) -> Enlarged:
+        kappa_g = now.memory.curvature / 2 if self.kappa_g is None else self.kappa_g
+
+        def needed(found: Moments) -> jax.Array:
+            variance, norm = found.variance[1:].sum(), jnp.linalg.norm(found.mean[1:])
+            size = sample_sizes.gradient_size(variance, now.search.alpha, norm, self.p_g, kappa_g)
+            return jnp.where(norm == 0, jnp.inf, size)
+
+        def estimate(sample: Sample) -> Moments:
+            return estimates.value_and_gradient(objective, now.x, sample)
+
+        guess = jnp.maximum(now.memory.own.chunks // 8, 1)
+        return estimates.enlarge(objective, estimate, needed, guess, key, room)

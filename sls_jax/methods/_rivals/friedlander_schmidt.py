@@ -1,0 +1,141 @@
+"""L-BFGS on batches that grow by a fixed schedule."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from sls_jax._core import transition, trees
+from sls_jax._core.checks import require_between, require_count
+from sls_jax._core.result import Status
+from sls_jax._core.transition import Rule
+from sls_jax._objective import estimates
+from sls_jax._objective.chunks import MAX_SAMPLE
+from sls_jax._objective.estimates import Moments
+from sls_jax._objective.flatten import Layout
+from sls_jax._objective.mean_loss import Objective
+from sls_jax.methods._base import Iterate, Move
+from sls_jax.methods._lbfgs import Pairs
+from sls_jax.methods._rivals import shared
+from sls_jax.methods._rivals.shared import Memory, Rival
+
+_REST = 30  # trials without a measurable decrease, before the gradient alone is believed
+
+
+class Line(NamedTuple):
+    searching: jax.Array  # False if x has yet to be evaluated on this batch
+    batch_size: jax.Array  # as scheduled, before rounding up to chunks
+    start: jax.Array  # of the batch, in the shuffled order
+    gradient: jax.Array
+    gradient_error: jax.Array
+    direction: jax.Array
+    step: jax.Array  # the last accepted one, until it is paired with a change of gradient
+    pairs: Pairs
+
+
+@dataclasses.dataclass(frozen=True)
+class FriedlanderSchmidt(Rival):
+    """The hybrid method of Friedlander and Schmidt (2012).
+
+    Each iteration backtracks along the L-BFGS direction on one batch. Then the batch size b
+    becomes ⌈min(growth·b + 1, N)⌉, and the next search starts from α = old size / new size.
+
+    Attributes:
+        growth: The factor by which the batch grows.
+        memory: The number of L-BFGS pairs.
+        theta: The fraction of the predicted decrease that a trial must achieve.
+    """
+
+    growth: float = 1.1
+    memory: int = 10
+    theta: float = 1e-4
+
+    def __post_init__(self) -> None:
+        require_between("growth", self.growth, 1)
+        require_count("memory", self.memory)
+        require_between("theta", self.theta, 0, 1)
+
+    def _chunk_shape(self, size: int, layout: Layout) -> tuple[int, int]:
+        rows, groups = super()._chunk_shape(size, layout)
+        return rows, min(groups, 4)
+
+    def _rule(self, curvature: jax.Array) -> Rule:
+        return Rule(theta=self.theta, gamma=1.0)
+
+    def _first_memory(self, objective: Objective, x: jax.Array) -> Line:
+        gradient, direction, step = (jnp.zeros_like(x) for _ in range(3))
+        error, pairs = jnp.zeros((), x.dtype), Pairs.empty(self.memory, x)
+        size, start = jnp.int32(1), jnp.int32(0)
+        return Line(jnp.bool_(False), size, start, gradient, error, direction, step, pairs)
+
+    def _attempt(
+        self, objective: Objective, now: Iterate, key: jax.Array, room: jax.Array, tol: jax.Array
+    ) -> tuple[Iterate, Move]:
+        x, value, search, (curvature, _, line) = now
+        tried = line.searching
+        chunks = shared.affordable(objective, objective.chunks_for(line.batch_size), room)
+        start = jnp.where(tried, line.start, shared.window_start(objective, chunks, key))
+        point = jnp.where(tried, x + search.alpha * line.direction, x)
+        found = estimates.value_and_gradient(objective, point, shared.window(start, chunks))
+
+        slope, change = line.direction @ line.gradient, found.mean[0] - value
+        # A rejection moves α to the minimum of the interpolating parabola, within limits.
+        shrink = jnp.clip(jnp.fmin(2 - 2 * change / (search.alpha * slope), 10), 2, 10)
+        rule = self._rule(curvature)._replace(shrink=shrink)
+        slack = transition.round_off(value)
+        success = transition.sufficient_decrease(rule, search, change, slope, slack)
+        advanced = transition.advance(rule, search, slope, success, shared.is_usable(value, slope))
+        accepted, ended = tried & advanced.accepted, tried & (advanced.accepted | advanced.skipped)
+        decrease = jnp.where(accepted, -change, 0)
+        monitor, status = shared.observe_if(
+            tried, now, tol, line.gradient, line.gradient_error, decrease
+        )
+        # L-BFGS can reach round-off so fast that the monitor finds no stretch to measure along.
+        rested = accepted & objective.is_exact(chunks) & (monitor.idle >= _REST)
+        status = jnp.where(
+            rested & (_relative_gradient(found) < tol), Status.CONVERGED.code, status
+        )
+        size = objective.examples(chunks)
+        move = shared.account(tried, size, status, line.gradient, size)
+
+        batch_size = jnp.where(ended, self._grown(objective, line.batch_size), line.batch_size)
+        first_alpha = size.astype(x.dtype) / objective.examples(objective.chunks_for(batch_size))
+        advanced = advanced._replace(alpha=jnp.where(ended, first_alpha, advanced.alpha))
+        step = jnp.where(accepted, point - x, line.step)
+        line = line._replace(searching=~ended, batch_size=batch_size, start=start, step=step)
+        # On the whole data set, an accepted trial has already evaluated the next point.
+        opens = ~tried | (accepted & objective.is_exact(chunks))
+        error = shared.gradient_error(objective, found.mean[1:], found.variance[1:].sum(), chunks)
+        line = trees.select(opens, _opened(line, found.mean[1:], error, curvature), line)
+        x, value = trees.select(accepted | ~tried, (point, found.mean[0]), (x, value))
+        search = trees.select(tried, advanced, search)
+        return Iterate(x, value, search, Memory(curvature, monitor, line)), move
+
+    def _grown(self, objective: Objective, size: jax.Array) -> jax.Array:
+        # Just under the product, so that round-off does not take 1.1 × 10 up to 12.
+        more = jnp.ceil((self.growth - 1) * (1 - 1e-6) * size.astype(float)) + 1
+        return jnp.minimum(size + more, min(objective.size, MAX_SAMPLE)).astype(jnp.int32)
+
+
+def _relative_gradient(found: Moments) -> jax.Array:
+    """‖∇f‖ in units of each coordinate's spread over examples, which no column's scale affects."""
+    gradient, spread = found.mean[1:], jnp.sqrt(found.variance[1:])
+    return jnp.linalg.norm(jnp.where(gradient == 0, 0, gradient / spread))
+
+
+def _opened(line: Line, gradient: jax.Array, error: jax.Array, curvature: jax.Array) -> Line:
+    """The line from a point with this gradient."""
+    pairs = line.pairs.with_pair(line.step, gradient - line.gradient)
+    _, change = pairs.latest()
+    scale = jnp.where(pairs.added > 0, change @ change, curvature)
+    direction = pairs.direction(gradient, lambda vector: vector / scale)
+    descends = shared.is_usable(scale, direction @ gradient)
+    return line._replace(
+        searching=jnp.bool_(True),
+        gradient=gradient,
+        gradient_error=error,
+        direction=jnp.where(descends, direction, -gradient / curvature),
+        step=jnp.zeros_like(gradient),
+        pairs=pairs,
+    )

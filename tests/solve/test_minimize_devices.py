@@ -1,0 +1,174 @@
+"""`minimize` and the pure solver on eight devices, and on two processes."""
+
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from fits import classification, logistic, logistic_gap, regression_stream, squared_error
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import sls_jax as sls
+from sls_jax._objective import user_data
+from sls_jax._solve import blocks
+
+ROWS, COLUMNS = 8000, 16
+DATA, START = classification(ROWS, COLUMNS), np.zeros(COLUMNS, np.float32)
+AXES = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+
+
+def mesh_of(kind, shape=(8,), names=("data",)):
+    return jax.make_mesh(shape, names, axis_types=(kind,) * len(shape))
+
+
+def assert_no_device_holds_the_data(compiled):
+    """The compiled text is one device's program, so no array in it may have nearly all rows."""
+    shapes = re.findall(r"f32\[([\d,]+)\]", compiled.as_text())
+    assert 0 < max(np.prod(list(map(int, shape.split(",")))) for shape in shapes) < DATA[0].size / 2
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """The first call of each compiled function that touches the data."""
+    calls = {}
+    for module, name in ((blocks, "_block"), (user_data, "_load_on_device")):
+        original = getattr(module, name)
+
+        def spy(*arguments, function=original):
+            if function not in calls:
+                calls[function] = function.lower(*arguments).compile()
+            return function(*arguments)
+
+        monkeypatch.setattr(module, name, spy)
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("kind", "method"),
+    [(AxisType.Auto, "auto"), (AxisType.Explicit, "auto"), (AxisType.Auto, "paquette-scheinberg")],
+)
+def test_sharded_data(kind, method, programs):
+    data = jax.device_put(DATA, NamedSharding(mesh_of(kind), P("data")))
+    result = sls.minimize(
+        logistic, START, data, method=method, tol=1e-6 if method == "auto" else 1e-2
+    )
+    assert result.success
+    assert logistic_gap(result.params, *DATA) < (1e-6 if method == "auto" else 1e-2)
+    assert len(programs) == 2
+    for compiled in programs.values():
+        assert_no_device_holds_the_data(compiled)
+
+
+@AXES
+def test_sharded_parameters_and_data_under_a_set_mesh(kind, tmp_path):
+    def loss(params, example):
+        return logistic(params["w"], example) + (params["b"] - 1) ** 2
+
+    mesh = mesh_of(kind, (2, 4), ("data", "model"))
+    shards = []
+
+    def note(state):
+        shards.append(state._iterate.memory.curvature.pairs.steps.addressable_shards[0].data.shape)
+
+    with jax.set_mesh(mesh):
+        params = {"w": jax.device_put(START, P("model")), "b": jax.device_put(np.float32(0), P())}
+        data = jax.device_put(DATA, P("data"))
+        sls.minimize(loss, params, data, max_passes=2, checkpoint=tmp_path)
+        result = sls.minimize(loss, params, data, callback=note, checkpoint=tmp_path)
+    assert result.success and logistic_gap(result.params["w"], *DATA) < 1e-6
+    assert result.params["w"].sharding == params["w"].sharding
+    assert shards[-1][1] <= (COLUMNS + 8) / 4
+
+
+def test_host_data_under_a_set_mesh():
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        assert sls.minimize(logistic, START, DATA).success
+
+
+def finish(solver, data, start=START):
+    init, step = solver
+    state = jax.lax.while_loop(lambda s: ~s.done, lambda s: step(s, data), init(start, data))
+    return state.params, state.success, state.passes
+
+
+@AXES
+def test_the_pure_pair_on_sharded_data(kind):
+    with jax.set_mesh(mesh_of(kind)):
+        data = jax.device_put(DATA, P("data"))
+        compiled = jax.jit(lambda data: finish(sls.solver(logistic), data)).lower(data).compile()
+        params, success, _ = compiled(data)
+    assert success and logistic_gap(params, *DATA) < 1e-6
+    assert_no_device_holds_the_data(compiled)
+
+
+def test_the_pure_pair_under_shard_map():
+    solver = sls.solver(logistic, axis_name="data")
+    # Replicated outputs: shard_map itself checks that no decision can differ between devices.
+    run = jax.shard_map(
+        lambda data: finish(solver, data),
+        mesh=mesh_of(AxisType.Auto),
+        in_specs=P("data"),
+        out_specs=P(),
+    )
+    params, success, passes = jax.jit(run)(DATA)
+    assert success and passes < 30 and logistic_gap(params, *DATA) < 1e-6
+
+
+@pytest.mark.parametrize("method", ["auto", "paquette-scheinberg"])
+def test_the_pure_pair_under_pmap(method):
+    solver = sls.solver(logistic, method, axis_name="data", tol=1e-2)
+    shards = jax.tree.map(lambda leaf: leaf.reshape(8, -1, *leaf.shape[1:]), DATA)
+    params, success, _ = map(
+        np.asarray, jax.pmap(lambda data: finish(solver, data), "data")(shards)
+    )
+    assert success.all() and (params == params[0]).all() and logistic_gap(params[0], *DATA) < 1e-2
+
+
+def test_replicas_draw_different_examples_from_a_stream():
+    solver = sls.solver(squared_error, axis_name="data", tol=1e-3)
+    run = jax.pmap(lambda _: finish(solver, regression_stream, np.zeros(3)), "data")
+    params, success, _ = map(np.asarray, run(np.zeros(8)))
+    assert success.all() and np.sum((params[0] - np.arange(1, 4)) ** 2) <= 1e-3
+
+
+WORKER = """
+import sys, jax, numpy as np
+rank, port, folder = int(sys.argv[1]), sys.argv[2], sys.argv[3]
+address = f"127.0.0.1:{port}"
+jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
+import sls_jax as sls
+from fits import classification, logistic
+half = tuple(np.split(leaf, 2)[rank] for leaf in classification(8000, 16))
+sharding = jax.NamedSharding(jax.make_mesh((2,), ("data",)), jax.P("data"))
+data = jax.make_array_from_process_local_data(sharding, half)
+sls.minimize(logistic, np.zeros(16), data, max_passes=2, checkpoint=folder)
+result = sls.minimize(logistic, np.zeros(16), data, checkpoint=folder)
+assert result.success
+np.save(f"{folder}/{rank}.npy", np.asarray(result.params))
+"""
+
+
+def test_two_processes_with_half_of_the_data_each(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    workers = [
+        subprocess.Popen(
+            [sys.executable, "-c", WORKER, str(rank), str(port), tmp_path],
+            cwd=Path(__file__).parents[1],
+        )
+        for rank in range(2)
+    ]
+    try:
+        assert [worker.wait(300) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    first, second = (np.load(tmp_path / f"{rank}.npy") for rank in range(2))
+    np.testing.assert_array_equal(first, second)
+    assert logistic_gap(first, *DATA) < 1e-6
+    np.testing.assert_allclose(first, sls.minimize(logistic, START, DATA).params, atol=2e-3)
