@@ -22,6 +22,7 @@ from sls_jax._objective.mean_loss import Loss
 from sls_jax._objective.sources import Source
 from sls_jax._solve import solver
 from sls_jax._solve.blocks import MAX_BLOCK, Run
+from sls_jax._solve.checkpoint import Saver, identify
 from sls_jax._solve.solver import Plan, SolverState
 from sls_jax.methods._base import Method
 from sls_jax.methods._names import resolve
