@@ -43,6 +43,11 @@ class Chunking:
     def rows(self) -> int:
         return self.groups * self.group_size
 
+    @property
+    def capacity(self) -> int:
+        """The chunks that a shuffled copy has room for. Those past `count` are never read."""
+        return self.count
+
     def row_at(self, slots: Words, seed: Words) -> Words:
         """The row in each slot, or a number past the last row for an empty slot.
 

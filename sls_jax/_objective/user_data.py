@@ -17,7 +17,7 @@ import numpy as np
 from sls_jax._core import trees
 from sls_jax._core.types import PyTree
 from sls_jax._objective.chunks import MAX_SAMPLE, Chunking
-from sls_jax._objective.sources import Arrays, HostArrays, HostTable, ShuffledCopy
+from sls_jax._objective.sources import Arrays, HostArrays, HostTable, ShuffledCopy, Source
 
 _BLOCK_BYTES = 2**21  # the host handles this much at a time
 _SPOOL_BYTES = 2**33
@@ -50,6 +50,13 @@ def example_of(data: PyTree) -> PyTree:
 def by_shard(data: PyTree, seed: jax.Array, chunking: Chunking) -> Arrays:
     shards = jax.tree.map(lambda x: jnp.reshape(x, (-1, chunking.size, *x.shape[1:])), data)
     return Arrays(shards, seed, chunking)
+
+
+def open_source(data: PyTree, seed: Any, chunking: Chunking) -> tuple[Source, object]:
+    """A source for what `as_arrays` returned, and what must stay alive while it is read."""
+    if any(isinstance(leaf, np.memmap) for leaf in jax.tree.leaves(data)):
+        return leave_on_host(data, seed, chunking)
+    return load(data, seed, chunking), None
 
 
 def load(data: PyTree, seed: Any, chunking: Chunking) -> ShuffledCopy:
@@ -167,9 +174,9 @@ def _not_finite(path: Any, row: int) -> ValueError:
 
 
 def _shuffle_on_host(data: PyTree, seed: Any, chunking: Chunking) -> tuple[PyTree, np.ndarray]:
-    slots = chunking.count * chunking.rows
-    copy = jax.tree.map(lambda leaf: _aligned((1, slots, *leaf.shape[1:]), _dtype(leaf)), data)
-    present = _aligned((1, slots), np.dtype(bool))
+    slots, room = chunking.count * chunking.rows, chunking.capacity * chunking.rows
+    copy = jax.tree.map(lambda leaf: _aligned((1, room, *leaf.shape[1:]), _dtype(leaf)), data)
+    present = _aligned((1, room), np.dtype(bool))
 
     def place(rows: slice, columns: list[np.ndarray]) -> None:
         places = chunking.slot_of(np.arange(rows.start, rows.stop, dtype=np.uint32), seed)
@@ -186,7 +193,7 @@ def _shuffle_on_host(data: PyTree, seed: Any, chunking: Chunking) -> tuple[PyTre
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    raw = np.zeros(size + _ALIGNMENT, np.uint8)  # pages that are never written cost nothing
     return raw[-raw.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
