@@ -1,6 +1,6 @@
 """The kernel logistic regression of Vaswani et al. (2019) on mushrooms.
 
-python -m benchmarks.mushrooms ../shared
+python -m benchmarks.mushrooms DATA
 """
 
 import argparse
@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from sklearn.datasets import load_svmlight_file
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import train_test_split
 
 import sls_jax as sls
+from benchmarks.datasets import libsvm
 
 SIGMA, BATCH, EPOCHS = 0.5, 100, 35
 OPTIMIZERS = {
@@ -24,10 +24,10 @@ OPTIMIZERS = {
 }
 
 
-def kernel_split(data, seed):
+def kernel_split(folder, seed):
     """Training and test pairs of (kernel against the training set, label as ±1)."""
-    x, y = load_svmlight_file(str(Path(data) / "libsvm/mushrooms.gz"))
-    x, y = x.toarray().astype(np.float32), np.where(y == y.min(), -1, 1).astype(np.float32)
+    x, y = libsvm(folder, "mushrooms")
+    x, y = x.astype(np.float32), np.where(y == y.min(), -1, 1).astype(np.float32)
     x, x_test, y, y_test = train_test_split(x, y, test_size=0.2, random_state=seed)
 
     def features(rows):
@@ -59,12 +59,12 @@ def fit(opt, train, test, seed, epochs=EPOCHS):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("shared", type=Path, help="a folder with data/libsvm/mushrooms.gz")
+    parser.add_argument("folder", type=Path, help="the data folder: see docs/benchmark-data.md")
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     scores = {name: [] for name in OPTIMIZERS}
     for seed in range(options.seeds):
-        train, test = kernel_split(options.shared / "data", seed)
+        train, test = kernel_split(options.folder, seed)
         for name, opt in OPTIMIZERS.items():
             scores[name].append(fit(opt, train, test, seed))
     print(f"{'optimizer':<25}{'training loss: median [range]':<34}least test accuracy")

@@ -1,6 +1,6 @@
 """Digits of agreement with NIST's certified nonlinear regressions.
 
-python -m benchmarks.nist ../shared
+python -m benchmarks.nist DATA
 """
 
 import argparse
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import sls_jax as sls
+from benchmarks.datasets import find
 
 
 def saturation(b, x):
@@ -55,8 +56,8 @@ MODELS = {
 }
 
 
-def fit(folder, name):
-    """The result and its fewest correct digits, from each of the two starts."""
+def read(folder, name):
+    """The loss, the data, the two starts and the certified parameters. `folder` holds the files."""
     lines = (folder / f"{name}.dat").read_text().splitlines()
     rows = [line.split()[2:5] for line in lines if re.match(r"\s*b\d+ =", line)]
     *starts, certified = np.array(rows, float).T
@@ -66,6 +67,16 @@ def fit(folder, name):
     def loss(b, example):
         return (MODELS[name](b, *example[1:]) - example[0]) ** 2
 
+    return loss, data, starts, certified
+
+
+def nist_folder(data_folder):
+    return [find(data_folder, f"nist/{name}.dat") for name in MODELS][0].parent
+
+
+def fit(folder, name):
+    """The result and its fewest correct digits, from each of the two starts."""
+    loss, data, starts, certified = read(folder, name)
     for start in starts:
         result = sls.minimize(loss, start, data, tol=1e-12, max_passes=20_000, progress=False)
         yield result, -np.log10(np.max(abs(result.params / certified - 1)))
@@ -73,8 +84,8 @@ def fit(folder, name):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shared", type=Path, help="the folder that holds data/nist")
-    folder = parser.parse_args().shared / "data/nist"
+    parser.add_argument("folder", type=Path, help="the data folder: see docs/benchmark-data.md")
+    folder = nist_folder(parser.parse_args().folder)
     jax.config.update("jax_enable_x64", True)
     print("| Problem | First start: digits, passes, status | Second start |\n|---|---|---|")
     for name in MODELS:

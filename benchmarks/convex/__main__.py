@@ -1,17 +1,16 @@
-"""Print the tables of docs/benchmarks.md: python -m benchmarks.convex ../shared [TABLE]"""
+"""Print the tables of docs/benchmarks.md: python -m benchmarks.convex DATA [TABLE]"""
 
 import argparse
-import importlib
-import sys
 from pathlib import Path
 
-from benchmarks.convex import speed, variants
+from benchmarks.convex import methods, speed, variants
 from benchmarks.convex.measure import OPTIMA, Case
+from benchmarks.convex.problems import PROBLEMS
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="holds yardstick/ and data/")
+    parser.add_argument("folder", type=Path, help="the data folder: see docs/benchmark-data.md")
     parser.add_argument(
         "table", choices=["peers", "methods", "ablation"], nargs="?", default="peers"
     )
@@ -19,14 +18,12 @@ def main():
     parser.add_argument("--cache", type=Path, help="a folder that keeps the peers' tuned settings")
     parser.add_argument("--figure", type=Path, default=Path("docs/figures/convex.png"))
     options = parser.parse_args()
-    sys.path.insert(0, str(options.folder / "yardstick"))
-    problems = importlib.import_module("convex").PROBLEMS
-    cases = (Case(name, problems[name]()) for name in options.only)
+    cases = (Case(name, PROBLEMS[name](options.folder)) for name in options.only)
 
     if options.table == "peers":
         speed.against_peers(cases, options.cache, options.figure)
     elif options.table == "methods":
-        variants.every_method(cases)
+        methods.every_method(cases)
     else:
         variants.ablation(cases)
 

@@ -1,12 +1,11 @@
-"""The other methods of `minimize`, and the default with one part changed at a time."""
+"""The default method with one part changed at a time."""
 
 import numpy as np
 
 from benchmarks.convex.measure import KEYS, TARGET, geometric_mean, print_table, trace
 from sls_jax.methods import Auto
-from sls_jax.methods._names import METHODS
 
-BUDGET, SHORT_BUDGET = 100, 30
+BUDGET = 100
 
 
 class WithoutDelta(Auto):
@@ -67,14 +66,3 @@ def ablation(cases):
         for name, counts in passes.items()
     ]
     print_table(["Passes", *names, "Geometric mean", "Accepted steps that raised f"], rows)
-
-
-def every_method(cases):
-    names, rows = [], [[f"`{method}`"] for method in METHODS]
-    for case in cases:
-        names.append(case.name)
-        for method, row in zip(METHODS, rows, strict=True):
-            result = case.minimize(method=method, max_passes=SHORT_BUDGET, tol=1e-7)
-            gap = case.gap_of(case.problem.objective(result.params))
-            row.append(f"{gap:.0e}" if gap > 1e-6 else "< 1e-6")
-    print_table([f"Gap within {SHORT_BUDGET} passes", *names], rows)
