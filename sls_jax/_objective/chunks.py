@@ -59,13 +59,14 @@ class Chunking:
             chunk = _shifted(chunk, self.count, place, turn + 1, seed)
         return place * np.uint32(self.count) + chunk
 
-    def slot_of(self, rows: Words, seed: Words) -> Words:
-        """The inverse of `row_at`."""
-        place, chunk = _divide(rows, self.count)
-        for turn in reversed(range(0, _TURNS, 2)):
-            chunk = _shifted(chunk, self.count, place, turn + 1, seed, back=True)
-            place = _shifted(place, self.rows, chunk, turn, seed, back=True)
-        return chunk * np.uint32(self.rows) + place
+    def slots_of_rows(self, seed: np.ndarray) -> np.ndarray:
+        """The inverse of `row_at`, as a table. A turn rotates whole lines of it, which is fast."""
+        grid = np.arange(self.count * self.rows, dtype=np.int32).reshape(self.count, self.rows)
+        for turn in range(_TURNS):
+            lines, base = np.arange(len(grid), dtype=np.uint32), grid.shape[1]
+            rotations = np.lib.stride_tricks.sliding_window_view(np.hstack([grid, grid]), base, 1)
+            grid = rotations[lines, _shifted(0 * lines, base, lines, turn, seed, back=True)].T
+        return grid.T.ravel()
 
 
 def _shifted(

@@ -1,53 +1,63 @@
 """A look at the loss before anything runs: is it a scalar, and what does an example cost?"""
 
-import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Var
 
 from sls_jax._core.types import PyTree
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Loss
 
-_MARK = 7919  # a batch size that no other axis is likely to have
 _CHUNK_BYTES = 2**28
 
 
 def affordable_rows(loss: Loss, layout: Layout, example: PyTree, args: tuple[Any, ...]) -> int:
-    """How many examples fit in a chunk, judging by the arrays that the loss makes for each."""
-    batch = jax.tree.map(lambda e: jax.ShapeDtypeStruct((_MARK, *e.shape), e.dtype), example)
+    """How many examples fit in a chunk, judging by the arrays that the loss makes from each."""
     params = layout.structure.unflatten(layout.leaves)
-    jaxpr = _losses.trace(loss, params, batch, args).jaxpr.jaxpr
-    return max(2, _CHUNK_BYTES * _MARK // (_batched_bytes(jaxpr.invars) + _made_bytes(jaxpr) + 1))
+    try:
+        # JAX remembers this trace for as long as the loss lives, and no longer.
+        traced, value = jax.make_jaxpr(loss, return_shape=True)(params, example, *args)
+    except TypeError as error:
+        if "string indexing" not in str(error):
+            raise
+        raise TypeError(
+            f"The loss looks up a name in an array ({error}). A data frame's rows reach the loss "
+            "as plain arrays. To use its columns by name, pass dict(frame) as the data."
+        ) from error
+    if not isinstance(value, jax.ShapeDtypeStruct) or value.shape != ():
+        raise ValueError(
+            "loss(params, example) must return a scalar, but it returned "
+            f"{jax.tree.map(lambda leaf: f'{leaf.dtype}{list(leaf.shape)}', value)}. It is given "
+            "one example, not a batch. Sum over any other axes, and return nothing else."
+        )
+    if not jnp.issubdtype(value.dtype, jnp.floating):
+        raise TypeError(f"The loss must be real floating point, not {value.dtype}.")
+    inputs = traced.jaxpr.invars[len(layout.leaves) :][: len(jax.tree.leaves(example))]
+    return max(2, _CHUNK_BYTES // (_bytes(inputs) + _bytes_made_from(inputs, traced.jaxpr) + 1))
 
 
-@functools.partial(jax.jit, static_argnames="loss")
-def _losses(loss: Loss, params: PyTree, batch: PyTree, args: tuple[Any, ...]) -> jax.Array:
-    def checked(example: PyTree) -> jax.Array:
-        value = loss(params, example, *args)
-        if not isinstance(value, jax.Array | float) or jnp.shape(value) != ():
-            raise ValueError(
-                "loss(params, example) must return a scalar, but it returned "
-                f"{jax.tree.map(jax.typeof, value)}. It is given one example, not a batch. Sum "
-                "over any other axes, and return nothing else."
-            )
-        if not jnp.issubdtype(jnp.result_type(value), jnp.floating):
-            raise TypeError(f"The loss must be real floating point, not {jnp.result_type(value)}.")
-        return jnp.asarray(value)
-
-    return jax.vmap(checked)(batch)
+def _bytes(variables: Sequence[Any]) -> int:
+    arrays = (variable.aval for variable in variables if hasattr(variable.aval, "shape"))
+    return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
 
 
-def _batched_bytes(variables: list[Any]) -> int:
-    batched = (v.aval for v in variables if _MARK in getattr(v.aval, "shape", ()))
-    return sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in batched)
-
-
-def _made_bytes(jaxpr: Any) -> int:
-    total = 0
+def _bytes_made_from(inputs: Sequence[Any], jaxpr: Any) -> int:
+    """What depends on the parameters alone, such as a penalty, is made once for a whole chunk."""
+    varying, total = set(inputs), 0
     for equation in jaxpr.eqns:
-        inner = [p for p in jax.tree.leaves(equation.params) if hasattr(p, "eqns")]
-        total += sum(map(_made_bytes, inner)) if inner else _batched_bytes(equation.outvars)
+        varies = [isinstance(given, Var) and given in varying for given in equation.invars]
+        if not any(varies):
+            continue
+        varying.update(equation.outvars)
+        found = [p for p in jax.tree.leaves(equation.params) if hasattr(p, "eqns")]
+        total += 0 if found else _bytes(equation.outvars)
+        for inner in (getattr(p, "jaxpr", p) for p in found):
+            # Calls, loops and branches all take the last of their equation's inputs.
+            pairs = zip(reversed(inner.invars), reversed(varies), strict=False)
+            steps = equation.params.get("length", 1)  # a gradient keeps every step of a scan
+            total += steps * _bytes_made_from([given for given, flag in pairs if flag], inner)
     return total

@@ -94,7 +94,22 @@ class HostTable:
 def _fetch(number: jax.Array, rows: jax.Array) -> list[np.ndarray]:
     table, index = HostTable.alive[int(np.asarray(number))], np.asarray(rows)
     pairs = zip(table.columns, table.dtypes, strict=True)
-    return [np.asarray(column[index], dtype) for column, dtype in pairs]
+    return [_as_words(np.asarray(column[index], dtype)) for column, dtype in pairs]
+
+
+def _as_words(array: np.ndarray) -> np.ndarray:
+    """A callback's thread is outside any float64 scope, so 64-bit numbers travel as words."""
+    return array[..., None].view(np.uint32) if array.itemsize >= 8 else array
+
+
+def _from_words(words: jax.Array, dtype: np.dtype) -> jax.Array:
+    if words.dtype == dtype:
+        return words
+    if dtype.kind != "c":
+        return lax.bitcast_convert_type(words, dtype)
+    part = jnp.finfo(dtype).dtype
+    real, imaginary = (lax.bitcast_convert_type(half, part) for half in jnp.split(words, 2, -1))
+    return lax.complex(real, imaginary).reshape(words.shape[:-1])
 
 
 @jax.tree_util.register_dataclass
@@ -106,10 +121,10 @@ class HostArrays(_Finite):
     example: tuple[jax.ShapeDtypeStruct, ...] = static()
 
     def _take(self, rows: jax.Array) -> PyTree:
-        shapes = [jax.ShapeDtypeStruct((len(rows), *e.shape), e.dtype) for e in self.example]
-        return self.structure.unflatten(
-            jax.pure_callback(_fetch, shapes, self.data, rows, vmap_method="sequential")
-        )
+        sent = [_as_words(np.empty((0, *e.shape), e.dtype)) for e in self.example]
+        shapes = [jax.ShapeDtypeStruct((len(rows), *s.shape[1:]), s.dtype) for s in sent]
+        fetched = jax.pure_callback(_fetch, shapes, self.data, rows, vmap_method="sequential")
+        return self.structure.unflatten(map(_from_words, fetched, (e.dtype for e in self.example)))
 
 
 @jax.tree_util.register_dataclass

@@ -1,11 +1,11 @@
 """Users' data: checked, then opened as a source of chunks."""
 
 import functools
-import itertools
 import math
 import os
 import tempfile
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
@@ -13,47 +13,68 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import sparse
 
 from sls_jax._core import trees
 from sls_jax._core.types import PyTree
+from sls_jax._objective import data_checks, sparse_rows
 from sls_jax._objective.chunks import MAX_SAMPLE, Chunking
+from sls_jax._objective.data_checks import Rounding, checked_rows, device_dtype, name_of
 from sls_jax._objective.sources import Arrays, HostArrays, HostTable, ShuffledCopy, Source
 
-_BLOCK_BYTES = 2**21  # the host handles this much at a time
+_BLOCK_BYTES = 2**19  # the host handles this much at a time, so that it stays in the cache
 _SPOOL_BYTES = 2**33
 _ALIGNMENT = 64  # a CPU device adopts a buffer that is so aligned, rather than copy it
+_EMPTY = "The data is empty. Pass arrays with one row for each example."
+
+
+def prepared(
+    loss: Callable[..., Any], data: Any, args: tuple[Any, ...], max_rows: float | None = None
+) -> tuple[Callable[..., Any], Any, tuple[Any, ...]]:
+    """The same problem, with data that is either a stream or a tree of dense arrays."""
+    if not isinstance(args, tuple):
+        raise TypeError("args must be a tuple. For one argument, write args=(value,).")
+    if callable(data):
+        return loss, data, args
+    data = spool(data, max_rows) if isinstance(data, Iterator) else as_arrays(data)
+    return sparse_rows.without_matrices(loss, data, args)
 
 
 def as_arrays(data: PyTree) -> PyTree:
-    """`data` with every leaf an array, and all of one length."""
-    found, structure = jax.tree.flatten_with_path(data)
-    leaves = {_name(path): _as_array(_name(path), leaf) for path, leaf in found}
-    lengths = {name: len(leaf) for name, leaf in leaves.items()}
-    if len(set(lengths.values())) > 1:
-        listed = ", ".join(f"{name} has {length}" for name, length in lengths.items())
-        raise ValueError(f"The data is ragged: every array needs the same length, but {listed}.")
-    if not any(lengths.values()):
-        raise ValueError("The data is empty. Pass arrays with one row for each example.")
-    if max(lengths.values()) > MAX_SAMPLE:
+    """`data` with every leaf an array or a CSR matrix, and all of one length."""
+    data = _of_one_length(data)
+    if length(data) == 0:
+        raise ValueError(_EMPTY)
+    if length(data) > MAX_SAMPLE:
         raise ValueError(f"The data has more than {MAX_SAMPLE:,} rows. Sample it with a stream.")
-    return jax.tree.unflatten(structure, leaves.values())
+    return data
 
 
 def length(data: PyTree) -> int:
-    return len(jax.tree.leaves(data)[0])
+    return next((leaf.shape[0] for leaf in jax.tree.leaves(data)), 0)
 
 
 def example_of(data: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], _dtype(leaf)), data)
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], device_dtype(leaf)), data)
+
+
+def check_on_host(data: PyTree) -> None:
+    """Check the NumPy arrays among the leaves, a block at a time."""
+    for name, leaf in _named(data):
+        if isinstance(leaf, np.ndarray):
+            for block in _blocks(leaf):
+                checked_rows(name, leaf, block, device_dtype(leaf))
+            Rounding(name).see(leaf).warn()
 
 
 def by_shard(data: PyTree, seed: jax.Array, chunking: Chunking) -> Arrays:
+    check_on_host(data)
     shards = jax.tree.map(lambda x: jnp.reshape(x, (-1, chunking.size, *x.shape[1:])), data)
     return Arrays(shards, seed, chunking)
 
 
 def open_source(data: PyTree, seed: Any, chunking: Chunking) -> tuple[Source, object]:
-    """A source for what `as_arrays` returned, and what must stay alive while it is read."""
+    """A source for what `prepared` returned, and what must stay alive while it is read."""
     if any(isinstance(leaf, np.memmap) for leaf in jax.tree.leaves(data)):
         return leave_on_host(data, seed, chunking)
     return load(data, seed, chunking), None
@@ -62,82 +83,116 @@ def open_source(data: PyTree, seed: Any, chunking: Chunking) -> tuple[Source, ob
 def load(data: PyTree, seed: Any, chunking: Chunking) -> ShuffledCopy:
     """One shuffled copy on the device, made where the data is."""
     if all(map(_is_on_host, jax.tree.leaves(data))):
-        copy = _shuffle_on_host(jax.tree.map(np.asarray, data), seed, chunking)
+        copy = _shuffle_on_host(jax.tree.map(np.asanyarray, data), seed, chunking)
         return ShuffledCopy(jax.device_put(copy), seed, chunking)
-    source, bad_rows = _load_on_device(data, seed, chunking)
-    for path, row in jax.tree.leaves_with_path(jax.device_get(bad_rows)):
+    check_on_host(data)
+    source, suspects = _load_on_device(data, seed, chunking)
+    for (name, leaf), (row, entries) in zip(_named(data), jax.device_get(suspects), strict=True):
         if row < length(data):
-            raise _not_finite(path, row)
+            index = tuple(np.argwhere(~np.isfinite(entries))[0])
+            raise data_checks.bad_entry(name, leaf, (row, *index), entries[index])
     return source
 
 
 def leave_on_host(data: PyTree, seed: Any, chunking: Chunking) -> tuple[HostArrays, HostTable]:
     """A source, and the table that must be kept alive while it is used."""
-    data = jax.tree.map(np.asarray, data)
-    for block in _blocks(data):
-        _checked_rows(data, example_of(data), block)
+    data = jax.tree.map(np.asanyarray, data)
+    check_on_host(data)
     example, structure = jax.tree.flatten(example_of(data))
-    table = HostTable(jax.tree.leaves(data), [leaf.dtype for leaf in example])
+    columns = [np.asarray(leaf) for leaf in jax.tree.leaves(data)]
+    table = HostTable(columns, [leaf.dtype for leaf in example])
     number = jnp.array([table.number], jnp.int32)
     return HostArrays(number, seed, chunking, structure, tuple(example)), table
 
 
 def spool(batches: Iterator[PyTree], max_rows: float | None) -> PyTree:
     """Write an iterator's batches to temporary memory maps, since a sample is read many times."""
-    first = as_arrays(next(batches, None))
-    leaves, structure = jax.tree.flatten(example := example_of(first))
-    rows = 0
+    rows, example, spools = 0, None, []
     with ExitStack() as stack:
-        files = [stack.enter_context(tempfile.TemporaryFile()) for _ in leaves]
-        for batch in map(as_arrays, itertools.chain([first], batches)):
+        for batch in batches:
+            if length(batch := _of_one_length(batch, rows)) == 0:
+                continue
+            if max_rows is not None and rows >= max_rows:
+                warnings.warn(
+                    f"Only the iterator's first {rows:,} rows were read, because of max_samples. "
+                    "If its order is not random, the fit is biased. To fit every row, set "
+                    "max_passes instead.",
+                    stacklevel=2,
+                )
+                break
+            if example is None:
+                example = example_of(batch)
+                for name, _ in _named(batch):
+                    spools.append(_Spool(name, stack.enter_context(tempfile.TemporaryFile())))
             if example_of(batch) != example:
                 raise ValueError(
                     f"The batch at row {rows} holds {example_of(batch)}, but the first held "
                     f"{example}. Only the number of rows may differ between batches."
                 )
-            for file, leaf in zip(files, jax.tree.leaves(batch), strict=True):
-                file.write(np.asarray(leaf, _dtype(leaf)).tobytes())
+            for part, leaf in zip(spools, jax.tree.leaves(batch), strict=True):
+                part.append(leaf, rows)
             rows += length(batch)
-            if max_rows is not None and rows >= max_rows:
-                break
-            if rows > MAX_SAMPLE or sum(file.tell() for file in files) > _SPOOL_BYTES:
+            if rows > MAX_SAMPLE or sum(part.bytes for part in spools) > _SPOOL_BYTES:
                 raise ValueError(
                     f"The iterator has given {rows:,} rows and not ended. Set max_samples if it "
                     "is endless. Write data over 8 GiB to a numpy.memmap, and pass that."
                 )
-        maps = (
-            np.memmap(file, leaf.dtype, "r", shape=(rows, *leaf.shape))
-            for file, leaf in zip(files, leaves, strict=True)
-        )
-        return jax.tree.unflatten(structure, maps)
+        if example is None:
+            raise ValueError(_EMPTY)
+        leaves, structure = jax.tree.flatten(example)
+        pairs = zip(spools, leaves, strict=True)
+        return jax.tree.unflatten(structure, [part.whole(rows, leaf) for part, leaf in pairs])
 
 
-def _name(path: Any) -> str:
-    return f"data{jax.tree_util.keystr(path)}"
+class _Spool:
+    """One leaf of every batch: in a file if it is dense, and in memory if it is sparse."""
+
+    def __init__(self, name: str, file: Any) -> None:
+        self.name, self.file, self.bytes = name, file, 0
+        self.rounding = Rounding(name)
+        self.matrices: list[Any] = []
+        self.labels = None
+
+    def append(self, leaf: Any, first_row: int) -> None:
+        labels = getattr(leaf, "labels", None)
+        if self.labels and labels and labels != self.labels:
+            raise ValueError(
+                f"In the batch at row {first_row}, {self.name} has the columns {labels}, but "
+                f"before it had {self.labels}. Give every batch the same columns in the same order."
+            )
+        if first_row and sparse.issparse(leaf) != bool(self.matrices):
+            raise ValueError(f"{self.name} is sparse in some batches only. Make them all alike.")
+        self.labels = labels
+        if sparse.issparse(leaf):
+            self.matrices.append(leaf.copy())  # a loader may use its buffers again
+            self.bytes += leaf.data.nbytes + leaf.indices.nbytes + leaf.indptr.nbytes
+        else:
+            cast = checked_rows(self.name, leaf, slice(None), device_dtype(leaf), first_row)
+            self.bytes += self.file.write(cast.tobytes())
+            self.rounding.see(leaf)
+
+    def whole(self, rows: int, example: jax.ShapeDtypeStruct) -> Any:
+        if self.matrices:
+            return sparse.vstack(self.matrices, "csr")
+        if trees.is_inexact(example):  # integers are still whole, and are looked at later
+            self.rounding.warn()
+        stored: Any = np.memmap(self.file, example.dtype, "r", shape=(rows, *example.shape))
+        stored.labels = self.labels
+        return stored
 
 
-def _dtype(leaf: Any) -> Any:
-    dtype = leaf.dtype.newbyteorder("=") if isinstance(leaf, np.ndarray) else leaf.dtype
-    return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
+def _named(data: PyTree) -> list[tuple[str, Any]]:
+    return [(name_of(path), leaf) for path, leaf in jax.tree.leaves_with_path(data)]
 
 
-def _as_array(name: str, leaf: Any) -> np.ndarray | jax.Array:
-    array = leaf if isinstance(leaf, jax.Array | np.memmap) else np.asarray(leaf)
-    if array.ndim == 0:
-        raise ValueError(
-            f"{name} is a {type(leaf).__name__} with no first axis to count examples along. Turn "
-            "lists and sparse matrices into NumPy arrays, wrap a data loader in iter(), and pass "
-            "constants in `args`."
-        )
-    if isinstance(array, np.ndarray) and array.dtype.kind in "OSUmM":
-        try:
-            return array.astype(object).astype(float)
-        except (TypeError, ValueError) as error:
-            raise TypeError(
-                f"{name} is not all numbers ({error}). Encode text and dates as numbers, and fill "
-                "in or drop missing entries."
-            ) from None
-    return array
+def _of_one_length(data: PyTree, first_row: int = 0) -> PyTree:
+    data = jax.tree.map_with_path(
+        lambda path, leaf: data_checks.as_array(name_of(path), leaf, first_row), data
+    )
+    if len({leaf.shape[0] for leaf in jax.tree.leaves(data)}) > 1:
+        listed = ", ".join(f"{name} has {leaf.shape[0]}" for name, leaf in _named(data))
+        raise ValueError(f"The data is ragged: every array needs the same length, but {listed}.")
+    return data
 
 
 def _is_on_host(leaf: Any) -> bool:
@@ -147,48 +202,41 @@ def _is_on_host(leaf: Any) -> bool:
     return plain and [device.platform for device in leaf.sharding.device_set] == ["cpu"]
 
 
-def _blocks(data: PyTree) -> list[slice]:
-    step = 1 + _BLOCK_BYTES // (16 + sum(leaf[:1].nbytes for leaf in jax.tree.leaves(data)))
-    return [slice(start, min(start + step, length(data))) for start in range(0, length(data), step)]
-
-
-def _checked_rows(data: PyTree, model: PyTree, block: slice) -> list[np.ndarray]:
-    """Some rows of each leaf, in the dtypes of `model`."""
-    columns = []
-    for (path, leaf), like in zip(
-        jax.tree.leaves_with_path(data), jax.tree.leaves(model), strict=True
-    ):
-        with np.errstate(over="ignore"):
-            columns.append(cast := np.ascontiguousarray(leaf[block], like.dtype))
-        good = np.isfinite(cast) if trees.is_inexact(leaf) else cast == leaf[block]
-        if not good.all():
-            raise _not_finite(path, block.start + np.argwhere(~good)[0, 0])
-    return columns
-
-
-def _not_finite(path: Any, row: int) -> ValueError:
-    return ValueError(
-        f"{_name(path)} has a NaN, an inf or a number too large for its dtype in row {row}. Drop "
-        "that row or fill it in. If the loss should ignore the entry, make it zero and pass a mask."
-    )
+def _blocks(leaf: np.ndarray) -> list[slice]:
+    step = 1 + _BLOCK_BYTES // (4 + leaf[:1].nbytes)
+    return [slice(start, min(start + step, len(leaf))) for start in range(0, len(leaf), step)]
 
 
 def _shuffle_on_host(data: PyTree, seed: Any, chunking: Chunking) -> tuple[PyTree, np.ndarray]:
-    slots, room = chunking.count * chunking.rows, chunking.capacity * chunking.rows
-    copy = jax.tree.map(lambda leaf: _aligned((1, room, *leaf.shape[1:]), _dtype(leaf)), data)
+    room = chunking.capacity * chunking.rows
+    filled, empty = np.split(chunking.slots_of_rows(seed), [chunking.size])
     present = _aligned((1, room), np.dtype(bool))
+    present[0, : chunking.count * chunking.rows] = True
+    present[0, empty] = False
 
-    def place(rows: slice, columns: list[np.ndarray]) -> None:
-        places = chunking.slot_of(np.arange(rows.start, rows.stop, dtype=np.uint32), seed)
-        present[0, places] = rows.start < chunking.size
-        for target, column in zip(jax.tree.leaves(copy), columns, strict=True):
-            target[0, places] = column
+    def shuffled(path: Any, leaf: np.ndarray) -> np.ndarray:
+        name, copy = name_of(path), _aligned((1, room, *leaf.shape[1:]), device_dtype(leaf))
+        slots = _as_records(copy[0])
 
-    # Rows are read in order and scattered, because data frames are stored by column.
+        def place(block: slice) -> None:
+            slots[filled[block]] = _as_records(checked_rows(name, leaf, block, copy.dtype))
+
+        # Rows are read in order and scattered, because data frames are stored by column.
+        blocks = _blocks(leaf)
+        list((pool.map if len(blocks) > 1 else map)(place, blocks))
+        slots[empty] = slots[filled[0]]
+        Rounding(name).see(leaf).warn()
+        return copy
+
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        list(pool.map(lambda block: place(block, _checked_rows(data, copy, block)), _blocks(data)))
-    place(slice(chunking.size, slots), _checked_rows(data, copy, slice(0, 1)))
-    return copy, present
+        return jax.tree.map_with_path(shuffled, data), present
+
+
+def _as_records(rows: np.ndarray) -> np.ndarray:
+    """One item for each row, which NumPy moves faster than a row of items."""
+    if rows.ndim == 1 or rows.size == 0:
+        return rows
+    return rows.reshape(len(rows), -1).view(f"V{rows[0].nbytes}")[:, 0]
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -200,11 +248,14 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 @functools.partial(jax.jit, static_argnames="chunking")
 def _load_on_device(
     data: PyTree, seed: jax.Array, chunking: Chunking
-) -> tuple[ShuffledCopy, PyTree]:
-    def first_bad_row(leaf: jax.Array) -> jax.Array | None:
+) -> tuple[ShuffledCopy, list[Any]]:
+    def first_bad_row(leaf: jax.Array) -> tuple[Any, Any]:
+        """Its number, and what is not finite in it. Reductions gather no data on one device."""
         if not trees.is_inexact(leaf):
-            return None
+            return len(leaf), None
         rows = jax.lax.broadcasted_iota(jnp.int32, leaf.shape, 0)
-        return jnp.min(jnp.where(jnp.isfinite(leaf), len(leaf), rows), initial=len(leaf))
+        row = jnp.min(jnp.where(jnp.isfinite(leaf), len(leaf), rows), initial=len(leaf))
+        return row, jnp.sum(jnp.where(rows == row, leaf, 0), 0)
 
-    return by_shard(data, seed, chunking).shuffled(), jax.tree.map(first_bad_row, data)
+    suspects = [first_bad_row(leaf) for leaf in jax.tree.leaves(data)]
+    return by_shard(data, seed, chunking).shuffled(), suspects

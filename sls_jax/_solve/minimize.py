@@ -80,11 +80,9 @@ def minimize(
         >>> print(result.status, np.round(result.params.tolist(), 3))
         converged [3. 1.]
     """
-    plan = Plan(loss, resolve(method))
     solver.check_limits(max_passes, max_samples, tol)
-    if isinstance(data, Iterator):
-        data = user_data.spool(data, max_samples)
-    data = data if callable(data) else user_data.as_arrays(data)
+    loss, data, args = user_data.prepared(loss, data, args, max_samples)
+    plan = Plan(loss, resolve(method))
     given = params
     params, data, args = placement.to_auto_axes((params, data, args))
     layout = Layout.of(params, placement.vector_sharding(params))

@@ -12,7 +12,7 @@ def test_every_row_has_exactly_one_slot(size, rows, groups):
     chunking = Chunking.fit(size, rows, groups)
     slots = np.arange(chunking.count * chunking.rows, dtype=np.uint32)
     np.testing.assert_array_equal(np.sort(chunking.row_at(slots, SEED)), slots)
-    np.testing.assert_array_equal(chunking.slot_of(chunking.row_at(slots, SEED), SEED), slots)
+    np.testing.assert_array_equal(chunking.slots_of_rows(SEED)[chunking.row_at(slots, SEED)], slots)
     assert size <= len(slots) <= 1.01 * size + 1
 
 

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-import scipy.sparse
 from fits import least_squares, regression, regression_stream, squared_error
 from jax import export
 
@@ -140,7 +139,6 @@ BAD = {
     "empty iterator": ({"data": iter([])}, "empty"),
     "uneven batches": ({"data": iter([DATA, regression(columns=4)])}, "row 3000"),
     "lists": ({"data": [[1.0], [2.0]]}, "NumPy arrays"),
-    "sparse": ({"data": (scipy.sparse.csr_matrix(DATA[0]), DATA[1])}, "sparse"),
     "text": ({"data": (DATA[0], np.full(3000, "a"))}, r"data\[1\] is not all numbers"),
     "too long": ({"data": np.broadcast_to(0.0, 2**28 + 1)}, "stream"),
     "nan": ({"data": spoiled(np.nan)}, r"data\[0\].*row 1234"),

@@ -1,0 +1,79 @@
+import gc
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+
+import sls_jax as sls
+from sls_jax._objective.flatten import Layout
+from sls_jax._objective.loss_checks import affordable_rows
+
+EXAMPLE = jax.ShapeDtypeStruct((1000,), np.float32)
+MEGABYTES_IN_A_CHUNK = 268
+
+
+def rows(loss, size=1000):
+    return affordable_rows(loss, Layout.of(np.zeros(size, np.float32)), EXAMPLE, ())
+
+
+def outer(w, x):
+    return jnp.outer(w, x).sum()  # 4 MB for each example
+
+
+WAYS_TO_CALL = {
+    "plain": lambda f: f,
+    "jit": jax.jit,
+    "checkpoint": jax.checkpoint,
+    "cond": lambda f: lambda w, x: jax.lax.cond(w[0] > 0, f, lambda w, x: x[0], w, x),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_CALL)
+def test_large_arrays_for_each_example_shrink_the_chunk(way):
+    assert rows(WAYS_TO_CALL[way](outer)) == pytest.approx(MEGABYTES_IN_A_CHUNK / 4, rel=0.05)
+
+
+@pytest.mark.parametrize("way", WAYS_TO_CALL)
+@pytest.mark.parametrize("size", [7919, 10**7])
+def test_a_penalty_on_many_parameters_does_not(way, size):
+    assert rows(WAYS_TO_CALL[way](lambda w, x: w[:1000] @ x + jnp.sum(w**2)), size) > 30_000
+
+
+def test_every_step_of_a_scan_counts():
+    def recurrent(w, x):
+        return jax.lax.scan(lambda state, step: (state * step, None), w, x)[0].sum()
+
+    assert rows(recurrent) == pytest.approx(MEGABYTES_IN_A_CHUNK / 4, rel=0.05)
+
+
+def test_a_loss_is_traced_once_and_not_kept():
+    traces = []
+
+    def loss(w, x):
+        traces.append(1)
+        return w @ x
+
+    assert rows(loss) == rows(loss) and len(traces) == 1
+    alive = weakref.ref(loss)
+    del loss
+    gc.collect()
+    assert alive() is None
+
+
+def test_a_loss_that_has_no_weak_reference():
+    class Scaled(float):
+        __slots__ = ()
+
+        def __call__(self, w, x):
+            return float(self) * outer(w, x)
+
+    assert rows(Scaled(2)) == rows(outer)
+
+
+def test_a_name_in_a_frames_row_points_to_dict():
+    frame = pd.DataFrame({"age": [1.0, 2.0], "price": [3.0, 5.0]})
+    with pytest.raises(TypeError, match=r"price.*pass dict\(frame\)"):
+        sls.minimize(lambda mean, row: (mean - row["price"]) ** 2, 0.0, frame)

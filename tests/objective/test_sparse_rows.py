@@ -1,0 +1,94 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from fits import least_squares, squared_error
+from scipy import sparse
+
+import sls_jax as sls
+from sls_jax._objective import user_data
+
+RNG = np.random.default_rng(0)
+
+
+def lopsided(rows, columns):
+    """Five entries a row, some in one place, but the first row is full and the second empty."""
+    rng = np.random.default_rng(0)
+    down = np.concatenate([np.repeat(np.arange(2, rows), 5), np.zeros(columns, int)])
+    across = np.concatenate([rng.integers(columns, size=5 * (rows - 2)), np.arange(columns)])
+    return sparse.coo_array((rng.normal(size=len(down)), (down, across)))
+
+
+def on_rows(function, matrix):
+    """`function(w, row)` as a function of w and a span, and the spans of all rows."""
+    wrapped, spans, args = user_data.prepared(function, matrix, ())
+    return lambda w, span: wrapped(w, span, *args), spans
+
+
+@pytest.mark.parametrize("outputs", [(), (3,)])
+def test_values_and_derivatives_match_a_dense_matrix_however_they_are_mapped(outputs):
+    x = lopsided(24, 300)  # the full row takes more than one round of the loop
+    points = RNG.normal(size=(2, 300, *outputs)).astype(np.float32) / 10
+
+    def loss(w, row):
+        return jnp.sum(jnp.sin(row @ w))
+
+    def everything(loss, rows):
+        def total(w, batch):
+            return jax.vmap(loss, (None, 0))(w, batch).sum()
+
+        w, groups = points[0], rows.reshape(2, 12, -1)
+        return (
+            jax.vmap(total, (0, None))(points, rows),
+            jax.vmap(jax.value_and_grad(total), (None, 0))(w, groups),
+            jax.vmap(jax.grad(total))(points, groups),
+            jax.vmap(lambda v: jax.jvp(lambda w: jax.grad(total)(w, rows), (w,), (v,))[1])(points),
+        )
+
+    found = jax.jit(lambda: everything(*on_rows(loss, x)))()
+    expected = jax.jit(lambda: everything(loss, x.toarray()))()
+    for ours, dense in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(ours, dense, rtol=1e-4, atol=1e-4)
+
+
+def test_the_other_forms_of_a_row():
+    x = (lopsided(6, 9) != 0).tolil()
+    w = RNG.normal(size=(2, 9)).astype(np.float32)
+    w[:, 8] = np.inf  # must reach only the rows that have that column
+    function, spans = on_rows(lambda _, row: (w @ row, row.todense()), x)
+    product, dense = jax.jit(jax.vmap(function, (None, 0)))(None, spans)
+    np.testing.assert_array_equal(dense, x.toarray())
+    np.testing.assert_allclose(product, x.tocsr() @ w.T, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [(lambda w, row: row @ w[1:], r"shape \(9,\)"), (lambda w, row: (w * row).sum(), "todense")],
+)
+def test_what_a_row_cannot_do_is_named(loss, message):
+    with pytest.raises(TypeError, match=message):
+        sls.minimize(loss, np.zeros(9), lopsided(6, 9))
+
+
+def test_a_full_row_does_not_make_a_matrix_or_a_chunk_dense():
+    x = lopsided(50_000, 50_000)
+    loss, spans, args = user_data.prepared(lambda w, row: jnp.sin(row @ w), x, ())
+    held = sum(leaf.nbytes for leaf in jax.tree.leaves((spans, args)))
+    assert held < 2.5 * 8 * x.nnz
+
+    def total(w, spans, args):
+        return jax.vmap(lambda span: loss(w, span, *args))(spans).sum()
+
+    program = jax.jit(jax.grad(total)).lower(np.zeros(50_000), spans[:2048], args).compile()
+    assert program.memory_analysis().temp_size_in_bytes < held
+
+
+def test_a_fit_from_a_matrix_or_from_batches():
+    x = lopsided(3000, 40).tocsr()
+    y = x @ RNG.normal(size=40) + RNG.normal(size=3000)
+    result = sls.minimize(squared_error, np.zeros(40), (x, y))
+    assert result.success
+    np.testing.assert_allclose(result.params, least_squares(x.toarray(), y), atol=1e-3)
+    batches = ((x[i : i + 700], y[i : i + 700]) for i in range(0, 3000, 700))
+    spooled = user_data.spool(batches, None)
+    assert (spooled[0] != x).nnz == 0 and len(spooled[1]) == 3000
