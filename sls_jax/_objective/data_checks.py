@@ -50,10 +50,10 @@ def as_array(name: str, leaf: Any, first_row: int = 0) -> Any:
             "{field: records[field] for field in records.dtype.names}."
         )
     if isinstance(leaf, np.ma.MaskedArray) and np.ma.is_masked(leaf):
+        place = _place(_first(np.ma.getmaskarray(leaf)), None, first_row)
         raise ValueError(
-            f"{name} has a masked entry in {_place(_first(np.asarray(leaf.mask)), None, first_row)}. Drop that "
-            "row, or fill it in with .filled(value). If the loss should ignore the entry, pass "
-            "the mask as another array."
+            f"{name} has a masked entry in {place}. Drop that row, or fill it in with "
+            ".filled(value). If the loss should ignore the entry, pass the mask as another array."
         )
     if array.dtype.kind in "OSUmM":
         array = _as_numbers(name, array.astype(object), labels, first_row)
