@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.datasets import fashion_mnist, libsvm, table
+from benchmarks.precision import x64
 
 
 class Problem(NamedTuple):
@@ -18,7 +19,7 @@ class Problem(NamedTuple):
 
     def objective(self, params):
         """The mean loss over all examples, in float64."""
-        with jax.enable_x64(True):
+        with x64():
             wide = jax.tree.map(lambda p: jnp.asarray(p, jnp.float64), params)
             x, y = self.data
             return float(jax.vmap(self.loss, (None, 0))(wide, (x.astype(np.float64), y)).mean())
