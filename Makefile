@@ -1,16 +1,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Where the notebooks install the package from. After a change, run `make notebook-source`.
-SOURCE := ..
 
-.PHONY: demo test lint notebooks notebook-source
+.PHONY: demo test lint notebooks wheel
 
 demo: $(VENV)/.sklearn
 	$(BIN)/python -m sls_jax
 
+# Each worker starts on one stretch of the tests, whose neighbours share compiled programs.
 test: $(VENV)/.test
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -18,16 +17,20 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# ARGS=--inplace also stores the new outputs.
 notebooks: $(VENV)/.dev
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute --timeout 600 $(ARGS) notebooks/*.ipynb
+	ls notebooks/*.ipynb | PATH="$(abspath $(BIN)):$$PATH" \
+		xargs -n 1 -P 2 jupyter execute --timeout 600 $(ARGS)
 
-notebook-source:
-	SOURCE="$(SOURCE)" perl -pi -e 's/(?<=SOURCE = \\")[^\\]*/$$ENV{SOURCE}/' notebooks/*.ipynb
+wheel: | $(BIN)/python
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
+	@ls dist/*.whl
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # One stamp for each extra of pyproject.toml. PINS are further requirements for pip.
+# Byte-compiling every file would take most of the time, and few of them are ever imported.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(PINS)
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]" $(PINS)
 	touch $@

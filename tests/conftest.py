@@ -1,9 +1,54 @@
+import collections
+import os
+import shutil
+import tempfile
 from pathlib import Path
 
 import jax
 import pytest
 
+# The tests spend their time compiling, which these flags make about four times quicker.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0"
+    + " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11)),
+)
 jax.config.update("jax_num_cpu_devices", 8)
+
+
+def pytest_configure(config):
+    """Workers and subprocesses inherit one compilation cache, which is empty at every run."""
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
+        return
+    folder = tempfile.mkdtemp(prefix="sls-jax-tests-")
+    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    for name, value in (
+        ("jax_compilation_cache_dir", folder),
+        ("jax_persistent_cache_min_compile_time_secs", 0.0),
+    ):
+        os.environ[name.upper()] = str(value)
+        jax.config.update(name, value)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`-m broad` is the first case of every second test in each file, and all on stored files."""
+    functions = collections.defaultdict(list)
+    for item in items:
+        seen = functions[item.path]
+        if "stored" in item.path.name or (item.originalname not in seen and len(seen) % 2 == 0):
+            item.add_marker("broad")
+        if item.originalname not in seen:
+            seen.append(item.originalname)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_programs():
+    """Each holds hundreds of memory mappings, and Linux ends a process that has 65,530."""
+    yield
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
 
 
 @pytest.fixture
