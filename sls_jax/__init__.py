@@ -5,6 +5,7 @@ from sls_jax._core.result import History, Result, Status
 from sls_jax._core.transition import LinesearchState
 from sls_jax._metrics import metrics
 from sls_jax._solve.compare import compare
+from sls_jax._solve.covariance import Covariance, covariance
 from sls_jax._solve.minimize import minimize
 from sls_jax._solve.solver import SolverState, solver
 from sls_jax._training.accumulating import AccumulatingLinesearchState, accumulating_linesearch
@@ -19,6 +20,7 @@ from sls_jax._training.transformation import linesearch_state, scale_by_stochast
 __all__ = [
     "AccumulatingLinesearchState",
     "AdamLinesearchState",
+    "Covariance",
     "History",
     "LinesearchState",
     "Result",
@@ -29,6 +31,7 @@ __all__ = [
     "adam_linesearch",
     "check_step",
     "compare",
+    "covariance",
     "diagnose",
     "eval_params",
     "linesearch_state",

@@ -1,0 +1,192 @@
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from jax.flatten_util import ravel_pytree
+from scipy import sparse
+
+import sls_jax as sls
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+RNG = np.random.default_rng(0)
+ROWS = 5000  # more than a chunk, and no whole number of them
+CLEAN = RNG.normal(size=(ROWS, 3))
+X = np.column_stack([np.ones(ROWS), CLEAN * [1e5, 1e-4, 10] + [3e5, 0, 2000]])
+SCORE = CLEAN @ [0.5, -0.3, 0.2]
+Y = SCORE + RNG.normal(size=ROWS) * (1 + abs(CLEAN[:, 0]))
+
+
+def squares(w, example):
+    return (example[0] @ w - example[1]) ** 2 / 2
+
+
+def logistic(w, example):
+    score = example[0] @ w
+    return jax.nn.softplus(score) - example[1] * score
+
+
+def poisson(w, example):
+    score = example[0] @ w
+    return jnp.exp(score) - example[1] * score
+
+
+def least_squares(x, y):
+    """The fit and its sandwich, by QR, which never forms the ill-conditioned XᵀX."""
+    q, r = np.linalg.qr(x)
+    w = np.linalg.solve(r, q.T @ y)
+    half = np.linalg.solve(r, q.T * (y - x @ w))
+    return w, half @ half.T
+
+
+BEST, SANDWICH = least_squares(X, Y)
+
+
+@pytest.mark.parametrize(("kind", "theirs"), [("hessian", "nonrobust"), ("sandwich", "HC0")])
+@pytest.mark.parametrize("loss", [logistic, poisson])
+def test_unscaled_fits_agree_with_statsmodels(loss, kind, theirs):
+    glm = pytest.importorskip("statsmodels.genmod.generalized_linear_model")
+    y, family = np.random.default_rng(1).poisson(np.exp(SCORE)), glm.families.Poisson()
+    if loss is logistic:
+        y, family = np.minimum(y, 1), glm.families.Binomial()
+    peer = glm.GLM(y, X, family).fit(cov_type=theirs, tol=1e-10, wls_method="qr")
+    found = sls.covariance(loss, peer.params.astype(np.float32), (X, y), kind=kind)
+    np.testing.assert_allclose(found.standard_errors, peer.bse, rtol=1e-5)
+    units = np.outer(peer.bse, peer.bse)
+    np.testing.assert_allclose(found.matrix / units, peer.cov_params() / units, atol=1e-5)
+    assert jnp.zeros(1).dtype == jnp.float32
+
+
+@pytest.mark.parametrize("way", ["frame", "memory map", "batches", "sparse", "sparse batches"])
+def test_every_kind_of_data_gives_the_same_matrix(way, tmp_path):
+    np.save(tmp_path / "x.npy", X)
+    x = sparse.csr_array(X) if "sparse" in way else X
+    data = {"frame": pd.DataFrame(X), "memory map": np.load(tmp_path / "x.npy", "r")}.get(way, x), Y
+    if "batches" in way:
+        data = ((x[i : i + 700], Y[i : i + 700]) for i in range(0, ROWS, 700))
+    np.testing.assert_allclose(sls.covariance(squares, BEST, data).matrix, SANDWICH, rtol=1e-7)
+
+
+def test_sharded_data():
+    x, y = CLEAN.astype(np.float32), Y.astype(np.float32)
+    w, expected = least_squares(x.astype(float), y)
+    split = jax.NamedSharding(jax.make_mesh((8,), ("rows",)), jax.P("rows"))
+    found = sls.covariance(squares, w, jax.device_put((x, y), split))
+    np.testing.assert_allclose(found.matrix, expected, rtol=1e-7)
+
+
+def test_a_column_that_nearly_repeats_the_intercept():
+    x = X + [0, 0, 0, 1e7]
+    w, expected = least_squares(x, Y)
+    np.testing.assert_allclose(sls.covariance(squares, w, (x, Y)).matrix, expected, rtol=1e-6)
+
+
+def test_more_parameters_than_one_block_of_directions():
+    x = np.random.default_rng(1).normal(size=(300, 40))
+    w, expected = least_squares(x, Y[:300])
+    np.testing.assert_allclose(sls.covariance(squares, w, (x, Y[:300])).matrix, expected, 1e-7)
+
+
+def test_float32_serves_a_loss_that_insists_on_it_and_a_platform_without_float64(monkeypatch):
+    precisions = []
+
+    def looped(w, example):
+        precisions.append(jax.config.jax_default_matmul_precision)
+        add = lambda total, pair: (total + pair[0] * pair[1], None)  # noqa: E731
+        return (jax.lax.scan(add, np.float32(0), (example[0], w))[0] - example[1]) ** 2 / 2
+
+    errors = [sls.covariance(looped, BEST, (X, Y)).standard_errors]
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    errors.append(sls.covariance(squares, BEST, (X, Y)).standard_errors)
+    np.testing.assert_allclose(errors, [np.sqrt(np.diag(SANDWICH))] * 2, rtol=1e-4)
+    assert precisions[-1] == "highest"
+
+
+NIST = {
+    "Misra1a": lambda b, x: b[0] * (1 - jnp.exp(-b[1] * x)),
+    "Lanczos3": lambda b, x: b[::2] @ jnp.exp(-b[1::2] * x),
+    "Thurber": lambda b, x: jnp.polyval(b[3::-1], x) / (1 + x * jnp.polyval(b[:3:-1], x)),
+}
+
+
+@pytest.mark.parametrize("name", NIST)
+def test_certified_standard_deviations(name, shared_data, x64):
+    """NIST's come from the model's tangent, whose squared error has the Hessian JᵀJ."""
+    text = (shared_data / "nist" / f"{name}.dat").read_text()
+    certified, expected = np.array(re.findall(r"b\d+ *= *\S+ +\S+ +(\S+) +(\S+)", text), float).T
+    deviation = float(re.search(r"Residual Standard Deviation: *(\S+)", text)[1])
+    y, x = np.loadtxt(text.splitlines()[60:]).T
+
+    def loss(b, example, deviation):
+        value, change = jax.jvp(lambda b: NIST[name](b, example[0]), (certified,), (b - certified,))
+        return ((value + change - example[1]) / deviation) ** 2 / 2
+
+    found = sls.covariance(loss, certified, (x, y), (deviation,), "hessian")
+    np.testing.assert_allclose(found.standard_errors, expected, rtol=1e-7)
+
+
+def test_a_tree_of_parameters_and_its_table():
+    def loss(p, example):
+        return squares(jnp.append(p["<b>"], p["slopes"]), example)
+
+    params = {"slopes": BEST[None, 1:], "<b>": BEST[0]}
+    found = sls.covariance(loss, params, (X, Y))
+    errors = np.sqrt(np.diag(SANDWICH))
+    assert jax.tree.map(np.shape, found.standard_errors) == jax.tree.map(np.shape, params)
+    np.testing.assert_allclose(ravel_pytree(found.standard_errors)[0], errors, rtol=1e-6)
+    name, *numbers = re.split(r"  +\[?|, (?=-?\d+\.)|\]$", repr(found).splitlines()[-1])[:-1]
+    expected = BEST[3], errors[3], BEST[3] - 1.96 * errors[3], BEST[3] + 1.96 * errors[3]
+    assert name == "slopes[0, 2]" and list(map(float, numbers)) == pytest.approx(expected, 1e-3)
+    assert "<td>&lt;b&gt;</td>" in found._repr_html_()
+    long = repr(sls.Covariance(np.zeros(100), np.eye(100), "hessian"))
+    assert "(40 more)" in long and "params[99]" in long
+
+
+@pytest.mark.parametrize(
+    ("column", "names"),
+    [(0 * X[:, 0], r"params\[3\]"), (1e-3 * X[:, 1], r"params\[1\], params\[3\]")],
+)
+def test_parameters_that_are_not_identified_are_named(column, names):
+    w = np.append(least_squares(X[:, :3], Y)[0], 0)
+    with pytest.raises(ValueError, match=rf"not identified: {names}\."):
+        sls.covariance(squares, w, (np.column_stack([X[:, :3], column]), Y))
+
+
+def product(p, example):
+    return (p["a"] * p["b"] * example[0] + p["c"] - example[1]) ** 2
+
+
+@pytest.mark.parametrize("miss", [-1e-4, 1e-4])
+def test_so_are_the_factors_of_a_product_on_either_side_of_its_minimum(miss):
+    c, slope = least_squares(np.column_stack([X[:, 0], SCORE]), Y)[0]
+    with pytest.raises(ValueError, match=r" a, b\.") as raised:
+        sls.covariance(product, {"a": 2.0, "b": slope / 2 + miss, "c": c}, (SCORE, Y))
+    assert "not identified" in str(raised.value)
+
+
+def test_a_point_that_is_not_stationary_gets_a_warning_and_an_exact_fit_does_not():
+    moved = BEST + [0, 0, np.sqrt(SANDWICH[2, 2]), 0]
+    with pytest.warns(UserWarning, match=r"not a stationary point.*params\[2\]"):
+        sls.covariance(squares, moved, (X, Y))
+    exact = sls.covariance(squares, BEST.astype(np.float32), (X, X @ BEST))
+    assert np.all(exact.standard_errors < 1e-5 * abs(BEST))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"kind": "robust"}, "sandwich"),
+        ({"data": lambda key, n: X[:n]}, "finite data set"),
+        ({"params": np.zeros(4097), "data": iter(int, 1)}, "at most 4,096"),
+        ({"params": BEST + 0j}, "real"),
+        ({"params": BEST * np.nan, "loss": logistic}, "no finite"),
+        ({"data": (X, np.where(np.arange(ROWS) == 4500, np.nan, Y))}, "row 4500"),
+        ({"loss": lambda w, example: w * example[0]}, "scalar"),
+    ],
+)
+def test_bad_input_is_named(changes, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        sls.covariance(**{"loss": squares, "params": BEST, "data": (X, Y)} | changes)
