@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             x,
             labels,
             weights=np.ones(count),
-            penalty=0.5,
+            l2=0.5,
             intercept=np.zeros(() if classes == 2 else classes),
             method=options.method,
             max_passes=options.max_passes,

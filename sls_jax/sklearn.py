@@ -1,6 +1,6 @@
 """Linear models for scikit-learn, fitted by `minimize`. They need the `sklearn` extra."""
 
-import math
+import inspect
 import numbers
 import warnings
 from typing import Any, Self
@@ -11,13 +11,14 @@ from scipy import special
 from sls_jax._core import optional_imports
 from sls_jax._core.result import Status
 from sls_jax._linear import models
+from sls_jax._linear.separation import separable_class
 from sls_jax.methods._base import Method
 
 with optional_imports.needed("sklearn", "sklearn"):
     from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.utils import check_array, check_random_state, check_scalar
-    from sklearn.utils.class_weight import compute_sample_weight
+    from sklearn.utils.class_weight import compute_class_weight
     from sklearn.utils.metaestimators import available_if
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import check_is_fitted, validate_data
@@ -26,9 +27,16 @@ __all__ = ["LineSearchClassifier", "LineSearchRegressor"]
 
 _TOL = 1e-20  # on the objective, so the coefficients get about half as many digits
 _INPUT: dict[str, Any] = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
+_SEPARABLE = (
+    "The classes are separable: a linear function of X tells class {!r} from the rest, for some "
+    "rows or all. With no penalty the coefficients then grow without end. Set a finite C."
+)
 
 
 class _LinearModel(BaseEstimator):
+    coef_: np.ndarray
+    intercept_: np.ndarray
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
@@ -45,7 +53,7 @@ class _LinearModel(BaseEstimator):
         X: Any,
         y: np.ndarray,
         weights: np.ndarray,
-        penalty: float,
+        l2: float | np.ndarray,
         intercept: np.ndarray,
     ) -> tuple[np.ndarray, np.ndarray]:
         if self.loss is not None and not callable(self.loss):
@@ -56,7 +64,7 @@ class _LinearModel(BaseEstimator):
             X,
             y,
             weights,
-            penalty,
+            l2,
             intercept,
             self.fit_intercept,
             method=self.method,
@@ -68,10 +76,16 @@ class _LinearModel(BaseEstimator):
         self.n_iter_ = len(result.history.value)
         if result.status is Status.INTERRUPTED:
             raise KeyboardInterrupt  # or Ctrl-C would only skip to a grid search's next fit
-        if not result.success:
-            message = f"{type(self).__name__} did not converge in {result.passes:,.0f} passes."
-            warnings.warn(f"{message} {result.status.advice}", ConvergenceWarning, stacklevel=3)
         return result.params
+
+    def _warn_unless_converged(self, cause: str | None = None) -> None:
+        if cause or not self.result_.success:
+            warnings.warn(
+                f"{type(self).__name__} did not converge in {self.result_.passes:,.0f} passes. "
+                f"{cause or self.result_.status.advice}",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
 
     def _scores(self, X: Any) -> np.ndarray:
         check_is_fitted(self, "coef_")
@@ -138,7 +152,7 @@ class LineSearchClassifier(ClassifierMixin, _LinearModel):
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
         weights = _checked_weights(sample_weight, len(y))
-        weights = weights * compute_sample_weight(self.class_weight, y)
+        weights = weights * self._class_weights(y, labels, weights)[labels]
         if len(np.unique(labels[weights > 0])) < 2:
             raise ValueError("y has only one class with any weight. Give examples of two or more.")
 
@@ -147,6 +161,7 @@ class LineSearchClassifier(ClassifierMixin, _LinearModel):
         if b.ndim and self.loss is None:  # softmax ignores what all classes have in common
             w, b = w - w.mean(1, keepdims=True), b - b.mean()
         self.coef_, self.intercept_ = np.atleast_2d(w.T), np.atleast_1d(b)
+        self._warn_unless_converged(self._separation(X, labels, weights))
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:
@@ -156,29 +171,44 @@ class LineSearchClassifier(ClassifierMixin, _LinearModel):
 
     def predict(self, X: Any) -> np.ndarray:
         """The class with the highest score."""
-        best = self._class_scores(X).argmax(1)
+        best = self._by_class(self._scores(X)).argmax(1)
         return self.classes_[best]
 
     @available_if(lambda self: self.loss is None)
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probability of each class, in the order of `classes_`."""
-        return special.softmax(self._class_scores(X), 1)
+        return special.softmax(self._by_class(self._scores(X)), 1)
 
     @available_if(lambda self: self.loss is None)
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The logarithm of `predict_proba`."""
-        return special.log_softmax(self._class_scores(X), 1)
+        return special.log_softmax(self._by_class(self._scores(X)), 1)
 
-    def _class_scores(self, X: Any) -> np.ndarray:
-        scores = self._scores(X)
+    def _by_class(self, scores: np.ndarray) -> np.ndarray:
         return np.hstack([np.zeros_like(scores), scores]) if len(self.classes_) == 2 else scores
+
+    def _class_weights(self, y: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        # As in `LogisticRegression`, "balanced" counts sample weights from scikit-learn 1.7 on.
+        counted = "sample_weight" in inspect.signature(compute_class_weight).parameters
+        options = {"sample_weight": weights} if counted else {}
+        with np.errstate(divide="ignore"):
+            found = compute_class_weight(self.class_weight, classes=self.classes_, y=y, **options)
+        return np.where(np.bincount(labels, weights) > 0, found, 0)
+
+    def _separation(self, X: Any, labels: np.ndarray, weights: np.ndarray) -> str | None:
+        if self.loss is not None or np.isfinite(self.C):
+            return None
+        X, labels = X[weights > 0], labels[weights > 0]
+        scores = self._by_class(X @ self.coef_.T + self.intercept_)
+        found = separable_class(X, labels, scores, self.fit_intercept)
+        return None if found is None else _SEPARABLE.format(self.classes_.tolist()[found])
 
 
 class LineSearchRegressor(MultiOutputMixin, RegressorMixin, _LinearModel):
     """Minimises Σ loss + alpha·‖w‖²: by default, the model of `Ridge`.
 
     Args:
-        alpha: The strength of the penalty. It is not the step size α.
+        alpha: The strength of the penalty, or one for each target. It is not the step size α.
         loss: `loss(prediction, target)` for one example, in `jax.numpy`, in place of the squared
             error. Both have the shape of a row of `y`. The other arguments are those of
             `LineSearchClassifier`.
@@ -197,7 +227,7 @@ class LineSearchRegressor(MultiOutputMixin, RegressorMixin, _LinearModel):
 
     def __init__(
         self,
-        alpha: float = 1.0,
+        alpha: float | np.ndarray = 1.0,
         *,
         loss: models.ScoreLoss | None = None,
         fit_intercept: bool = True,
@@ -218,22 +248,34 @@ class LineSearchRegressor(MultiOutputMixin, RegressorMixin, _LinearModel):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to dense or sparse `X`, and one target or a column for each of several."""
-        if not (isinstance(self.alpha, numbers.Real) and 0 <= float(self.alpha) < math.inf):
-            raise ValueError(f"alpha must be zero or a positive number, but it is {self.alpha!r}.")
         X, y = validate_data(self, X, y, multi_output=True, y_numeric=True, **_INPUT)
         y = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
         weights = _checked_weights(sample_weight, len(y))
+        alpha = _checked_alpha(self.alpha, y.shape[1:])
 
         # A loss of the user's may have a link, so that predictions are not in the units of y.
         shift = np.average(y, 0, weights) * (self.fit_intercept and self.loss is None)
         start = np.zeros(y.shape[1:])
-        w, b = self._fit(models.squared_error, X, y - shift, weights, self.alpha, start)
-        self.coef_, self.intercept_ = w.T, b + shift
+        w, b = self._fit(models.squared_error, X, y - shift, weights, alpha, start)
+        self.coef_, self.intercept_ = w.T if b.size > 1 else w.ravel(), b + shift
+        self._warn_unless_converged()
         return self
 
     def predict(self, X: Any) -> np.ndarray:
         """X·w + b."""
         return self._scores(X)
+
+
+def _checked_alpha(alpha: Any, targets: tuple[int, ...]) -> np.ndarray:
+    found = np.asarray(alpha)
+    if found.dtype.kind not in "biuf" or not np.all((found >= 0) & (found < np.inf)):
+        raise ValueError(f"alpha must be zero or a positive number, but it is {alpha!r}.")
+    if found.size != 1 and found.shape != targets:
+        raise ValueError(
+            f"alpha must be one number, or one for each column of y, but its shape is "
+            f"{found.shape} and a row of y has {targets}."
+        )
+    return found.astype(float).squeeze()
 
 
 def _checked_weights(sample_weight: Any, count: int) -> np.ndarray:

@@ -15,7 +15,7 @@ from sklearn.datasets import load_svmlight_file
 from sls_jax._linear import features
 
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_MAX_CLASSES = 1000
+_FEW_CLASSES, _MAX_CLASSES = 10, 1000
 _MAX_WEIGHTS = 2**22  # a fit holds a few dozen copies
 _FORMAT = (
     "Each line must be a numeric label, then index:value pairs with rising whole indices below "
@@ -44,16 +44,18 @@ def read(path: Path) -> tuple[Any, np.ndarray]:
     if x.nnz == 0:
         raise ValueError(f"{path} holds no features. {_FORMAT}")
     x, _ = features.without_empty_columns(x)
-    classes, labels = np.unique(y, return_inverse=True)
+    classes, labels, counts = np.unique(y, return_inverse=True, return_counts=True)
     if len(classes) == 1:
         raise ValueError(
             f"Every label in {path} is {y[0]:g}. Give a file with two or more classes."
         )
-    if len(classes) > _MAX_CLASSES or (len(classes) > 2 and np.any(classes % 1)):
+    # Classes repeat. Among prices or counts, many values occur only once.
+    scattered = len(classes) > _FEW_CLASSES and np.mean(counts == 1) > 1 / 4
+    if scattered or len(classes) > _MAX_CLASSES or (len(classes) > 2 and np.any(classes % 1)):
         raise ValueError(
             f"{path} has {len(classes):,} different labels, which look like a regression target. "
-            f"The demo takes up to {_MAX_CLASSES:,} whole-numbered classes. For regression, use "
-            "sls_jax.sklearn.LineSearchRegressor."
+            f"The demo takes up to {_MAX_CLASSES:,} whole-numbered classes, most of them with "
+            "several examples. For regression, use sls_jax.sklearn.LineSearchRegressor."
         )
     weights = x.shape[1] * (1 if len(classes) == 2 else len(classes))
     if weights > _MAX_WEIGHTS:

@@ -1,23 +1,21 @@
-"""Linear models with an L2 penalty, fitted by `minimize` in float64."""
+"""Linear models with an L2 penalty, fitted by `minimize` in float64 where there is one."""
 
 import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
 from sls_jax._core.result import Result
-from sls_jax._linear.features import design_of, without_empty_columns
+from sls_jax._linear.features import padded, without_empty_columns
+from sls_jax._objective import precision
 from sls_jax._solve.minimize import minimize
 from sls_jax.methods._auto.method import Auto
 
 ScoreLoss = Callable[[jax.Array, jax.Array], jax.Array]
-
-_X64_HOME: Any = jax if hasattr(jax, "enable_x64") else jax.experimental  # it moved after 0.7
 
 
 def log_loss(score: jax.Array, label: jax.Array) -> jax.Array:
@@ -39,38 +37,44 @@ def fit(
     x: Any,
     y: np.ndarray,
     weights: np.ndarray,
-    penalty: float,
+    l2: float | np.ndarray,
     intercept: np.ndarray,
     fit_intercept: bool = True,
+    tol: float | None = None,
     **options: Any,
 ) -> Result:
-    """Minimise (Σ weight·loss(x·w + b, y) + penalty·‖w‖²) / Σ weight. `params` is (w, b).
+    """Minimise (Σ weight·loss(x·w + b, y) + Σ l2·w²) / Σ weight. `params` is (w, b).
 
-    `intercept` is where b starts, and has the shape of a score. `options` go to `minimize`.
+    `intercept` is where b starts, and has the shape of a score. So may `l2`, for a penalty on each
+    target. `options` go to `minimize`.
     """
     coefficients = np.zeros((x.shape[1], *intercept.shape))
     used: Any = slice(None)
-    centre = np.zeros(0)
     if sparse.issparse(x):
         x, used = without_empty_columns(x)
-    features, rows, width = design_of(x)
-    count, columns = x.shape
+    count, width = x.shape
+    centre = np.zeros(width)
     if fit_intercept and not sparse.issparse(x):
         # The intercept absorbs the shift, and a column such as a date no longer imitates it.
-        centre = weights @ features.values[:count, :columns] / weights.sum()
-        features.values[:count, :columns] -= centre
+        centre = weights @ x / weights.sum()
+    features = padded(x, centre)
+    spare = features.shape[0] - count
 
     # Padding has a real target, so that a loss with a domain stays finite where it has no weight.
-    shares = np.where(rows >= 0, weights[rows], 0) * (len(rows) / weights.sum())
-    start = np.zeros((width, *intercept.shape)), intercept
-    args = np.float64(penalty / weights.sum()), np.float64(fit_intercept)
+    targets = np.concatenate([y, np.repeat(y[:1], spare, 0)])
+    shares = np.pad(weights, (0, spare)) * (len(targets) / weights.sum())
+    start = np.zeros((features.shape[1], *intercept.shape)), intercept
+    args = np.full(intercept.shape, l2 / weights.sum()), np.float64(fit_intercept)
     if sparse.issparse(x) and options.get("method", "auto") == "auto":
         options["method"] = _auto_for_sparse(start[0].size)
-    with _X64_HOME.enable_x64(True):
-        result = minimize(_Penalised(loss), start, (features, y[rows], shares), args, **options)
-        w, b = jax.device_get(result.params)
-    coefficients[used] = w[:columns]
-    b = np.asarray(fit_intercept * b - centre @ w[: len(centre)])
+    if tol and not precision.has_float64():
+        tol = max(tol, float(np.finfo(np.float32).eps))
+    with precision.float64(precision.has_float64()):
+        data = features, targets, shares
+        result = minimize(_Penalised(loss), start, data, args, tol=tol, **options)
+        w, b = (np.asarray(part, float) for part in result.params)
+    coefficients[used] = w[:width]
+    b = np.asarray(fit_intercept * b - centre @ w[:width])
     return dataclasses.replace(result, params=(coefficients, b))
 
 
@@ -81,18 +85,18 @@ def _auto_for_sparse(parameters: int) -> Auto:
 
 @dataclasses.dataclass(frozen=True)
 class _Penalised:
-    """The loss of a bundle of rows. Equal instances share their compiled code."""
+    """The loss of one row. Equal instances share their compiled code."""
 
     loss: ScoreLoss
 
     def __call__(
-        self, params: Any, bundle: Any, penalty: jax.Array, has_intercept: jax.Array
+        self, params: Any, example: Any, l2: jax.Array, has_intercept: jax.Array
     ) -> jax.Array:
-        (w, b), (features, targets, shares) = params, bundle
-        losses = jax.vmap(self.loss)(features.times(w, len(shares)) + has_intercept * b, targets)
-        if jnp.shape(losses) != shares.shape:
+        (w, b), (row, target, share) = params, example
+        value = self.loss(row @ w + has_intercept * b, target)
+        if jnp.shape(value) != ():
             raise ValueError(
                 "loss(score, target) must return a scalar for one example, but its shape is "
-                f"{jnp.shape(losses)[1:]}. Sum over the classes or targets."
+                f"{jnp.shape(value)}. Sum over the classes or targets."
             )
-        return jnp.sum(shares * losses) + penalty * jnp.sum(w**2)
+        return share * value + jnp.sum(l2 * jnp.sum(w**2, 0))

@@ -76,6 +76,7 @@ def test_other_forms_read_alike(tmp_path, name, content):
         ("huge", SAMPLE + b"1 99999999999:1\n", "Line 5 "),
         ("one", b"1 1:1\n1 2:1\n", "two or more classes"),
         ("prices", b"0.5 1:1\n1.5 1:2\n2.7 1:3\n", "regression target"),
+        ("dollars", b"".join(b"%d 1:1\n" % (i * i // 50) for i in range(40)), "regression target"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

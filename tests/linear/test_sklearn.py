@@ -1,5 +1,7 @@
 import functools
 import pickle
+import warnings
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -8,15 +10,15 @@ import pandas as pd
 import pytest
 from scipy import optimize, sparse
 from sklearn.base import clone
-from sklearn.datasets import load_breast_cancer, load_diabetes, load_wine
-from sklearn.exceptions import ConvergenceWarning
+from sklearn.datasets import load_breast_cancer, load_diabetes, load_iris, load_wine
+from sklearn.exceptions import ConvergenceWarning, InconsistentVersionWarning
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
-from sls_jax._linear import features
+from sls_jax._linear.separation import separable_class
 from sls_jax.sklearn import LineSearchClassifier, LineSearchRegressor
 
 pytestmark = [
@@ -104,11 +106,6 @@ def lopsided(rows, columns):
     return sparse.coo_array((rng.normal(size=len(down)), (down, across))).tocsr()
 
 
-def test_one_full_row_does_not_make_a_matrix_dense():
-    X = lopsided(50_000, 50_000)
-    assert features.design_of(X).features.values.size < 8 * X.nnz
-
-
 def test_sparse_input_with_a_full_row_and_empty_columns():
     X = lopsided(600, 100)
     y = np.digitize(X @ np.linspace(-1, 1, 100), [-0.5, 0.5])
@@ -153,12 +150,84 @@ def test_a_fit_that_does_not_converge_warns_with_advice():
         LineSearchClassifier(max_passes=3).fit(*load_wine(return_X_y=True))
 
 
+def test_balanced_weights_follow_logistic_regression():
+    X, y = load_wine(return_X_y=True)
+    weights = np.array([20.0, 1, 3])[y]
+    ours = LineSearchClassifier(0.01, class_weight="balanced").fit(X, y, weights)
+    theirs = logistic(C=0.01, class_weight="balanced").fit(X, y, weights)
+    np.testing.assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-6)
+
+
+@pytest.mark.parametrize(("columns", "alpha"), [(1, 2.0), (1, [2.0]), (2, [1, 1e3])])
+def test_columns_of_targets_have_ridges_shapes_and_penalties(columns, alpha):
+    X, y = load_diabetes(return_X_y=True)
+    y = np.column_stack([y, y[::-1]])[:, :columns]
+    ours, theirs = (kind(np.array(alpha)).fit(X, y) for kind in (LineSearchRegressor, Ridge))
+    for read in (lambda m: m.coef_, lambda m: m.intercept_, lambda m: m.predict(X)):
+        np.testing.assert_allclose(read(ours), read(theirs), rtol=1e-5, strict=True)
+
+
+def test_separable_classes_are_named_and_overlapping_ones_are_not():
+    X, y = load_iris(return_X_y=True)
+    names = np.array(["setosa", "versicolor", "virginica"])[y]
+    model = LineSearchClassifier(C=np.inf, max_passes=300)
+    with pytest.warns(ConvergenceWarning, match="separable.*'setosa'.*finite C"):
+        model.fit(X, names)
+    with pytest.warns(ConvergenceWarning, match="separable"):
+        model.fit(X[50:], X[50:] @ [1, -1, 1, -1] > 6.5)
+    model.fit(X[50:], names[50:])
+
+
+@pytest.mark.parametrize("form", [np.array, sparse.csr_array])
+def test_a_column_that_marks_part_of_one_class_separates_it(form):
+    labels, scores = np.array([0, 0, 1, 1]), np.zeros((4, 2))
+    for column, intercept, separable in [
+        ([0, 0, 0, 1], False, True),
+        ([5, 5, 5, 6], True, True),
+        ([5, 5, 5, 6], False, False),
+        ([0, 1, 0, 1], True, False),
+        ([3, 3, 3, 3], True, False),
+    ]:
+        found = separable_class(form(np.c_[column]), labels, scores, intercept)
+        assert (found is not None) == separable, column
+
+
+def test_a_platform_without_float64_fits_in_float32(monkeypatch):
+    monkeypatch.setattr("sls_jax._objective.precision.has_float64", lambda: False)
+    X, y = load_diabetes(return_X_y=True, scaled=False)
+    X[:, 0] += 1.7e9
+
+    def squares(prediction, target):
+        assert prediction.dtype == np.float32
+        return (prediction - target) ** 2
+
+    ours, theirs = LineSearchRegressor(loss=squares).fit(X, y), Ridge(solver="svd").fit(X, y)
+    np.testing.assert_allclose(ours.predict(X), theirs.predict(X), atol=0.1)
+
+
+def test_stored_estimators_predict_clone_print_and_refit():
+    path = Path(__file__).parents[1] / "stored" / "pickles-0.1" / "estimators.pickle"
+    with warnings.catch_warnings(action="ignore", category=InconsistentVersionWarning):
+        stored = pickle.loads(path.read_bytes())
+    classifier, regressor = stored["classifier"], stored["regressor"]
+    assert repr(regressor) == "LineSearchRegressor(alpha=0.5)" and "C=2.0" in repr(classifier)
+    assert regressor.predict([[1, 1, 1]]) == pytest.approx(7.48018368)
+    assert classifier.predict_proba([[1, 0, 0]])[0, 1] == pytest.approx(0.253979, abs=1e-6)
+    X, y = load_iris(return_X_y=True)
+    for model, peer in (classifier, logistic(C=2.0)), (regressor, Ridge(0.5)):
+        assert model.result_.success and "converged" in repr(model.result_)
+        assert clone(model).get_params() == model.get_params()
+        model.fit(X, y > 1)
+        np.testing.assert_allclose(model.coef_, peer.fit(X, y > 1).coef_, atol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("model", "weights", "message"),
     [
         (LineSearchClassifier(C=0), None, "C must be a positive"),
         (LineSearchClassifier(), [1, 0, 1], "only one class"),
         (LineSearchRegressor(alpha=np.nan), None, "alpha must be"),
+        (LineSearchRegressor(alpha=[1, 2]), None, "one for each column"),
         (LineSearchRegressor(), [1, -1, 1], "no negative entry"),
         (LineSearchRegressor(loss="huber"), None, "must be None or a function"),
         (LineSearchRegressor(loss=lambda z, y: jnp.stack([z, y])), None, "must return a scalar"),
