@@ -3,12 +3,10 @@
 python -m benchmarks.scale
 """
 
-import multiprocessing
 import re
 import tempfile
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import jax
@@ -17,6 +15,7 @@ import numpy as np
 import optax
 
 import sls_jax as sls
+from benchmarks.processes import in_new_process
 
 COLUMNS, BLOCK, PEER_STEPS = 32, 10**5, 5
 
@@ -98,11 +97,6 @@ def measure(solve, make, *sizes):
     return (max(readings) - readings[0] - copy) / 1e6, time.perf_counter() - began, report
 
 
-def in_fresh_process(*arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, *arguments).result()
-
-
 def main():
     print("| Problem | `minimize`, MB | `optax.lbfgs`, MB | Ratio | Seconds | Loss |")
     print("|---|---|---|---|---|---|")
@@ -113,8 +107,10 @@ def main():
             ("1e7 examples in a memory map", tall, 10**7, folder),
             ("1e7 parameters", wide, 10**7),
         ):
-            size, seconds, report = in_fresh_process(ours, *problem)
-            other = in_fresh_process(peer, *problem[:2])[0]  # the peer has its data in memory
+            size, seconds, report = in_new_process(measure, ours, *problem)
+            other = in_new_process(measure, peer, *problem[:2])[
+                0
+            ]  # the peer has its data in memory
             cells = f"{size:.0f} | {other:.0f} | {size / other:.2f} | {seconds:.0f} | {report}"
             print(f"| {name} | {cells} |", flush=True)
 

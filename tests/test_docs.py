@@ -20,15 +20,6 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MODULES = ["sls_jax", *(m.name for m in pkgutil.walk_packages(sls_jax.__path__, "sls_jax."))]
 
 
-def nnx_imports():
-    """flax's nnx uses private parts of jax, so it can lag behind the newest release."""
-    try:
-        importlib.import_module("flax.nnx")
-    except (ImportError, AttributeError, TypeError):
-        return False
-    return True
-
-
 @pytest.fixture
 def script(tmp_path, monkeypatch):
     """The globals of a script in an empty folder. It runs here, since imports take seconds."""
@@ -49,10 +40,11 @@ def test_samples_run_and_links_lead_somewhere(page, script):
     links = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
     assert [link for link in links if not (page.parent / link).exists()] == []
 
+    if page.name == "training-loops.md":
+        return  # training/test_recipes.py runs these, and checks what they learn
     for sample in re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
-        if "import nnx" not in sample[1] or nnx_imports():
-            lines_above = "\n" * text.count("\n", 0, sample.start(1))  # for tracebacks
-            exec(compile(lines_above + sample[1], page, "exec"), script)
+        lines_above = "\n" * text.count("\n", 0, sample.start(1))  # for tracebacks
+        exec(compile(lines_above + sample[1], page, "exec"), script)
 
 
 def test_docstring_examples():

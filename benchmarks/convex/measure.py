@@ -30,6 +30,7 @@ OPTIMA = {
 class Case:
     name: str
     problem: Any
+    optimum: float
 
     @functools.cached_property
     def data(self):
@@ -39,6 +40,10 @@ class Case:
     def initial(self):
         return self.problem.objective(self.problem.params)
 
+    @property
+    def goal(self):
+        return self.optimum + TARGET * (self.initial - self.optimum)
+
     @functools.cached_property
     def compiled_mean(self):
         return jax.jit(self.mean)
@@ -47,7 +52,7 @@ class Case:
         return jax.vmap(self.problem.loss, (None, 0))(params, data).mean()
 
     def gap_of(self, value):
-        return (value - OPTIMA[self.name]) / (self.initial - OPTIMA[self.name])
+        return (value - self.optimum) / (self.initial - self.optimum)
 
     def gap(self, params):
         """In float32, which is good to about 1e-6."""
@@ -59,6 +64,11 @@ class Case:
     def minimize(self, **options):
         problem = self.problem
         return sls.minimize(problem.loss, problem.params, problem.data, progress=False, **options)
+
+    @functools.cached_property
+    def budgets(self):
+        """The passes that the default method needs for the target, with each key."""
+        return [budget_for(self, trace(self, key=key)[0].passes, key=key) for key in KEYS]
 
 
 class Curve(NamedTuple):
@@ -91,6 +101,14 @@ def trace(case, max_passes=300, **options):
 
     result = case.minimize(max_passes=max_passes, callback=note, **options)
     return result, np.array(gaps)
+
+
+def budget_for(case, passes, **options):
+    """The `max_passes`, from `passes` up, with which the result meets the target. Or infinity."""
+    for budget in passes * 1.05 ** np.arange(10):
+        if case.meets_target(case.minimize(max_passes=budget, **options).params):
+            return float(budget)
+    return np.inf
 
 
 def geometric_mean(values):

@@ -13,20 +13,19 @@ import scipy.optimize
 from jax.flatten_util import ravel_pytree
 from sklearn.linear_model import LogisticRegression
 
-from benchmarks.convex.measure import OPTIMA, TARGET, Curve, timed
+from benchmarks.convex.measure import TARGET, Curve, timed
 
 MAX_STEPS = 1000
 ADAM_BATCH, ADAM_PASSES = 256, (2, 8, 32)
 
 
-def optax_lbfgs(case, memory=10):
-    """One compiled loop that is told when it has reached the target. Also its compilation time."""
+def lbfgs_loop(loss, goal, memory=10):
+    """One program that is told the value to stop at. It returns the steps and their log."""
     optimizer = optax.lbfgs(memory_size=memory)
-    goal = OPTIMA[case.name] + TARGET * (case.initial - OPTIMA[case.name])
 
     def run(params, data):
         def value_fn(params):
-            return case.mean(params, data)
+            return jax.vmap(loss, (None, 0))(params, data).mean()
 
         def step(carry):
             params, state, count, log = carry
@@ -41,10 +40,20 @@ def optax_lbfgs(case, memory=10):
             return (optax.tree.get(carry[1], "value") > goal) & (carry[2] < MAX_STEPS)
 
         start = params, optimizer.init(params), 0, jnp.zeros((MAX_STEPS, 2))
+        # A weak type in the state would have the step traced twice.
+        start = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), start)
         return jax.lax.while_loop(unfinished, step, start)[2:]
 
-    arguments = case.problem.params, case.data
-    compiled, compilation = timed(lambda: jax.jit(run).lower(*arguments).compile())
+    return jax.jit(run)
+
+
+def optax_lbfgs(case, memory=10):
+    """Its curve, and its compilation time."""
+    run, arguments = (
+        lbfgs_loop(case.problem.loss, case.goal, memory),
+        (case.problem.params, case.data),
+    )
+    compiled, compilation = timed(lambda: run.lower(*arguments).compile())
     (count, log), seconds = timed(lambda: compiled(*arguments))
     if seconds < 2:
         seconds = min(seconds, timed(lambda: compiled(*arguments), 2)[1])

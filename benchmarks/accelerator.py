@@ -1,0 +1,71 @@
+"""`minimize` against `optax.lbfgs` on ten million rows, on JAX's default device.
+
+python -m benchmarks.accelerator [--rows N]
+
+It needs no download, and about 4 GB of memory on the host and on the device.
+"""
+
+import argparse
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from scipy.special import expit
+
+from benchmarks import scale
+from benchmarks.convex import calls, peers
+from benchmarks.convex.measure import Case, print_table, timed
+
+
+class Tall(NamedTuple):
+    """Its objective and optimum are computed on the host, since a TPU has no float64."""
+
+    loss: Any
+    params: Any
+    data: Any
+
+    def blocks(self):
+        for start in range(0, len(self.data[1]), scale.BLOCK):
+            yield (leaf[start : start + scale.BLOCK].astype(float) for leaf in self.data)
+
+    def objective(self, w):
+        scores = ((x @ np.asarray(w, float), y) for x, y in self.blocks())
+        return sum(np.sum(np.logaddexp(0, z) - y * z) for z, y in scores) / len(self.data[1])
+
+    def optimum(self):
+        """Newton's method, with the Hessian of the first block."""
+        w, (first, _) = np.zeros(len(self.params)), next(self.blocks())
+        for _ in range(8):
+            gradient = sum((expit(x @ w) - y) @ x for x, y in self.blocks()) / len(self.data[1])
+            weights = expit(first @ w) * expit(-first @ w) / len(first)
+            w -= np.linalg.solve((first.T * weights) @ first, gradient)
+        return self.objective(w)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rows", type=float, default=1e7, help="rounded up to a multiple of 1e5")
+    rows = int(np.ceil(parser.parse_args().rows / scale.BLOCK)) * scale.BLOCK
+    problem = Tall(*scale.tall(rows))
+    case = Case("tall", problem, problem.optimum())
+    ours, (passes, theirs) = calls.warm_seconds(case)
+
+    jax.config.update("jax_enable_compilation_cache", False)
+    jax.clear_caches()
+    first = timed(lambda: case.minimize(max_passes=case.budgets[0]).params)[1]
+    jax.clear_caches()
+    loop = peers.lbfgs_loop(problem.loss, case.goal)
+    their_first = timed(lambda: loop(problem.params, jax.device_put(problem.data)))[1]
+
+    print(f"{rows:,} rows of {scale.COLUMNS} columns on {jax.devices()[0].device_kind}\n")
+    measures = {
+        "Passes": (np.median(case.budgets), passes),
+        "Seconds with compilation": (first, their_first),
+        "Warm seconds (only the peer has its data on the device)": (ours, theirs),
+    }
+    cells = [[name, f"{a:.2f}", f"{b:.2f}", f"{b / a:.1f}×"] for name, (a, b) in measures.items()]
+    print_table(["To a gap of 1e-4", "minimize", "optax.lbfgs", "Ratio"], cells)
+
+
+if __name__ == "__main__":
+    main()
