@@ -7,7 +7,8 @@ from sls_jax._metrics import metrics
 from sls_jax._solve.compare import compare
 from sls_jax._solve.covariance import Covariance, covariance
 from sls_jax._solve.minimize import minimize
-from sls_jax._solve.solver import SolverState, solver
+from sls_jax._solve.solver import solver
+from sls_jax._solve.state import SolverState
 from sls_jax._training.accumulating import AccumulatingLinesearchState, accumulating_linesearch
 from sls_jax._training.adam import AdamLinesearchState, adam_linesearch
 from sls_jax._training.averaging import eval_params

@@ -12,14 +12,14 @@ from scipy import special
 from sls_jax._core import optional_imports
 from sls_jax._core.result import Result, Status
 from sls_jax._linear import models
-from sls_jax._solve import solver
+from sls_jax._solve.plan import check_limits
 from sls_jax.methods._names import METHODS
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = _parser().parse_args(arguments)
     try:
-        solver.check_limits(options.max_passes, None, options.tol)
+        check_limits(options.max_passes, None, options.tol)
         x, labels = _load(options.file)
         (count, width), classes = x.shape, labels.max() + 1
         name = options.file or "digits"

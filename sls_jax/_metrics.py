@@ -8,7 +8,7 @@ import numpy as np
 from sls_jax._core import trees
 from sls_jax._core.transition import LinesearchState
 from sls_jax._core.types import PyTree
-from sls_jax._solve.solver import SolverState, unit_of
+from sls_jax._solve.state import SolverState, opened
 
 _FIELDS = ("accepted", "reliable", "skipped", "steps_without_move", "num_trials", "num_skipped")
 
@@ -65,10 +65,9 @@ def _of_search(search: LinesearchState) -> dict[str, Any]:
 
 def _of_solver(state: SolverState) -> dict[str, Any]:
     # Not the whole state, which holds many copies of the parameters.
-    value, norm, sizes, spent = jax.device_get(
-        (state.value, state._grad_norm, state._sizes, state._spent)
-    )
-    samples = spent[..., 0] * float(unit_of(state._size)) + spent[..., 1]
+    now = opened(state)
+    value, norm, sizes, spent = jax.device_get((state.value, now.grad_norm, now.sizes, now.spent))
+    samples = spent[..., 0] * float(now.unit) + spent[..., 1]
     found = {
         "value": value,
         "grad_norm": norm,
@@ -76,4 +75,4 @@ def _of_solver(state: SolverState) -> dict[str, Any]:
         "function_size": sizes[..., 1],
         "samples": samples,
     }
-    return found if state._size is None else found | {"passes": samples / state._size}
+    return found if now.size is None else found | {"passes": samples / now.size}

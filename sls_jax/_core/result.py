@@ -6,9 +6,9 @@ import html
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from sls_jax._core.backend import namespace
 from sls_jax._core.types import PyTree
 
 
@@ -22,6 +22,10 @@ class Status(enum.StrEnum):
     NOT_FINITE = "not-finite"
     STOPPED = "stopped"
     INTERRUPTED = "interrupted"
+    PRECISION = "precision"
+    NO_EFFECT = "no-effect"
+    SAMPLE_LIMIT = "sample-limit"
+    ERROR = "error"
 
     @property
     def advice(self) -> str:
@@ -30,16 +34,19 @@ class Status(enum.StrEnum):
     @property
     def code(self) -> int:
         """The number that stands for this status in compiled code."""
-        return list(Status).index(self)
+        return _CODES[self]
 
     @staticmethod
     def first(*cases: tuple["Status", jax.Array]) -> jax.Array:
         """The code of the first status whose condition holds, or that of RUNNING."""
-        code = jnp.int32(Status.RUNNING.code)
+        xp = namespace(*(condition for _, condition in cases))
+        code = xp.int32(Status.RUNNING.code)
         for status, condition in reversed(cases):
-            code = jnp.where(condition, status.code, code)
+            code = xp.where(condition, status.code, code)
         return code
 
+
+_CODES = {status: code for code, status in enumerate(Status)}
 
 _ADVICE = {
     Status.RUNNING: "The run has not ended.",
@@ -59,6 +66,20 @@ _ADVICE = {
     ),
     Status.STOPPED: "The callback ended the run. Pass result.params to minimize to go on.",
     Status.INTERRUPTED: "The run was interrupted. Pass result.params to minimize to go on.",
+    Status.PRECISION: (
+        "The parameters' dtype has too few digits to reach the optimum. Centre columns that lie "
+        "far from zero, such as dates and years, by subtracting their mean. Or use float64: call "
+        'jax.config.update("jax_enable_x64", True), and pass float64 parameters and data.'
+    ),
+    Status.NO_EFFECT: (
+        "Some parameters no longer affect the loss, so this is a plateau and not a minimum. If "
+        "classes are separable, add a penalty. Otherwise start elsewhere, or set bounds."
+    ),
+    Status.SAMPLE_LIMIT: (
+        "The accuracy that the method demands needs a sample of more than 2^28 examples, which is "
+        "the limit for one step. Loosen tol, or the method's constants."
+    ),
+    Status.ERROR: "An exception ended the run. These are the last parameters before it.",
 }
 
 OUTCOMES = ("reliable", "unreliable", "rejected", "skipped")
@@ -97,12 +118,13 @@ class Result:
     Attributes:
         params: The last accepted point.
         value: The mean loss there, on the latest sample: exact once that is the whole data set.
-        status: Why the run ended. `status.advice` says what to do next.
+        status: Why the run ended. `advice` says what to do next.
         passes: All evaluations of one example, divided by N. NaN for a stream.
         samples: All evaluations of one example.
         history: One entry for each trial.
         seconds: The time at each trial, without compilation. It is read between compiled blocks
             of trials, and shared out by evaluations within one.
+        notes: What the run found out about particular parameters, by name.
     """
 
     params: PyTree
@@ -112,6 +134,12 @@ class Result:
     samples: int
     history: History
     seconds: np.ndarray
+    notes: tuple[str, ...] = ()
+
+    @property
+    def advice(self) -> str:
+        """What the status means and what to do next, with the parameters that it concerns."""
+        return " ".join([self.status.advice, *self.notes])
 
     @property
     def success(self) -> bool:
@@ -133,7 +161,7 @@ class Result:
         outcomes = ", ".join(f"{count} {name}" for name, count in counts.items() if count)
         passes = "" if np.isnan(self.passes) else f"{self.passes:,.1f} passes, "
         return {
-            "status": f"{self.status}. {self.status.advice}",
+            "status": f"{self.status}. {self.advice}",
             "value": f"{self.value:.8g}",
             "trials": outcomes or "none",
             "cost": f"{passes}{self.samples:,} evaluations",

@@ -7,19 +7,20 @@ rejected     otherwise                      α/γ              δ²/γ
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
 
+from sls_jax._core.backend import cond, namespace
 from sls_jax._core.checks import require_between
 from sls_jax._core.types import Scalar
 
 FLOOR, CEILING = 1e-30, 1e30  # α and δ² stay in here, so float32 never loses them
 _PATIENCE = 8  # equal outcomes in a row before acceleration begins
-_MAX_POWER = 16
+_MAX_POWER = 16  # so that one step moves α by at most five of float32's 76 decades
+_MAX_COUNT = 2**31 - 1
 
 
 class LinesearchState(NamedTuple):
@@ -74,25 +75,25 @@ class Rule(NamedTuple):
         return self
 
 
-def initial_state(rule: Rule, dtype: DTypeLike) -> LinesearchState:
-    delta = jnp.asarray(1.0 if rule.init_delta is None else rule.init_delta, dtype)
-    alpha = jnp.minimum(jnp.asarray(rule.init_alpha, dtype), jnp.asarray(rule.max_alpha, dtype))
+def initial_state(rule: Rule, dtype: DTypeLike, xp: Any = jnp) -> LinesearchState:
+    delta = xp.asarray(1.0 if rule.init_delta is None else rule.init_delta, dtype)
+    alpha = xp.minimum(xp.asarray(rule.init_alpha, dtype), xp.asarray(rule.max_alpha, dtype))
     # Separate arrays, because one buffer cannot be donated twice.
-    flags = [jnp.zeros((), bool) for _ in range(3)]
-    counts = [jnp.zeros((), jnp.int32) for _ in range(4)]
+    flags = [xp.zeros((), bool) for _ in range(3)]
+    counts = [xp.zeros((), xp.int32) for _ in range(4)]
     return LinesearchState(_bounded(alpha), _bounded(delta**2), *flags, *counts)
 
 
 def round_off(value: jax.Array) -> jax.Array:
     """How far two evaluations of the same loss may differ."""
-    return 8 * jnp.finfo(jnp.result_type(value, float)).eps * jnp.abs(value)
+    return 8 * jnp.finfo(jnp.result_type(value, float)).eps * abs(value)
 
 
 def sufficient_decrease(
     rule: Rule, state: LinesearchState, change: jax.Array, slope: jax.Array, slack: Scalar = 0.0
 ) -> jax.Array:
     """The Armijo test on `change` = fˢ − f⁰. A trial value that is not finite fails."""
-    return jnp.isfinite(change) & (change <= rule.theta * state.alpha * slope + slack)
+    return namespace(change).isfinite(change) & (change <= rule.theta * state.alpha * slope + slack)
 
 
 def delta_squared_for(rule: Rule, state: LinesearchState, slope: jax.Array) -> jax.Array:
@@ -100,10 +101,11 @@ def delta_squared_for(rule: Rule, state: LinesearchState, slope: jax.Array) -> j
     if rule.init_delta is not None:
         return state.delta_squared
     predicted = (-state.alpha * slope).astype(state.alpha.dtype)
-    return jnp.where(state.num_trials == 0, _bounded(predicted), state.delta_squared)
+    return namespace(predicted).where(
+        state.num_trials == 0, _bounded(predicted), state.delta_squared
+    )
 
 
-@jax.jit
 def advance(
     rule: Rule,
     state: LinesearchState,
@@ -112,50 +114,68 @@ def advance(
     usable: jax.Array | bool = True,
 ) -> LinesearchState:
     """Apply one row of the table, or count a skip if there was no `usable` trial."""
-    dtype = state.alpha.dtype
+    apply = _compiled_row if namespace(state.alpha, slope, success, usable) is jnp else _row
+    return apply(rule, state, slope, success, usable)
+
+
+def _row(
+    rule: Rule, state: LinesearchState, slope: jax.Array, success: jax.Array, usable: Any
+) -> LinesearchState:
+    """`cond` is `lax.cond`, or an `if` on NumPy's scalars."""
+    xp, dtype = namespace(slope), state.alpha.dtype
     predicted = (-state.alpha * slope).astype(dtype)
     delta_squared = delta_squared_for(rule, state, slope)
     reliable = success & (predicted >= delta_squared)
 
-    streak = jnp.where(
+    streak = xp.where(
         success,
-        _increment(jnp.maximum(state.streak, 0)),
-        -_increment(jnp.maximum(-state.streak, 0)),
+        _increment(xp.maximum(state.streak, 0)),
+        -_increment(xp.maximum(-state.streak, 0)),
     )
-    power = jnp.where(rule.accelerate, jnp.clip(abs(streak) - _PATIENCE + 1, 1, _MAX_POWER), 1)
-    gamma = jnp.asarray(rule.gamma, dtype) ** power
-    shrink = gamma if rule.shrink is None else jnp.asarray(rule.shrink, dtype) ** power
-    max_alpha = jnp.asarray(rule.max_alpha, dtype)
-    restart = jnp.minimum(jnp.asarray(rule.init_alpha, dtype), max_alpha)
+    power = xp.where(rule.accelerate, _clipped(abs(streak) - _PATIENCE + 1, 1, _MAX_POWER), 1)
+    gamma = (xp.asarray(rule.gamma, dtype) ** power).astype(dtype)
+    shrink = (
+        gamma if rule.shrink is None else (xp.asarray(rule.shrink, dtype) ** power).astype(dtype)
+    )
+    max_alpha = xp.asarray(rule.max_alpha, dtype)
+    restart = xp.minimum(xp.asarray(rule.init_alpha, dtype), max_alpha)
 
     def successful() -> tuple[jax.Array, jax.Array]:
-        return jnp.minimum(max_alpha, gamma * state.alpha), lax.cond(
+        return xp.minimum(max_alpha, gamma * state.alpha), cond(
             reliable, lambda: gamma * delta_squared, lambda: delta_squared / gamma
         )
 
     def unsuccessful() -> tuple[jax.Array, jax.Array]:
-        alpha = jnp.where(state.alpha <= FLOOR, restart, state.alpha / shrink)
+        alpha = xp.where(state.alpha <= FLOOR, restart, state.alpha / shrink)
         return alpha, delta_squared / gamma
 
-    alpha, next_delta_squared = lax.cond(success, successful, unsuccessful)
+    alpha, next_delta_squared = cond(success, successful, unsuccessful)
     accepted = usable & success
-    skipped = jnp.logical_not(usable)
+    skipped = xp.logical_not(usable)
     return LinesearchState(
-        alpha=jnp.where(usable, _bounded(alpha), state.alpha),
-        delta_squared=jnp.where(usable, _bounded(next_delta_squared), state.delta_squared),
+        alpha=xp.where(usable, _bounded(alpha), state.alpha),
+        delta_squared=xp.where(usable, _bounded(next_delta_squared), state.delta_squared),
         accepted=accepted,
         reliable=usable & reliable,
         skipped=skipped,
-        steps_without_move=jnp.where(accepted, 0, _increment(state.steps_without_move)),
+        steps_without_move=xp.where(accepted, 0, _increment(state.steps_without_move)),
         num_trials=_increment(state.num_trials, usable),
         num_skipped=_increment(state.num_skipped, skipped),
-        streak=jnp.where(usable, streak, state.streak),
+        streak=xp.where(usable, streak, state.streak),
     )
 
 
+_compiled_row = jax.jit(_row)  # or an eager loop would compile the branches again at every step
+
+
 def _bounded(value: jax.Array) -> jax.Array:
-    return jnp.clip(value, FLOOR, CEILING)
+    return _clipped(value, FLOOR, CEILING)
+
+
+def _clipped(value: jax.Array, low: float, high: float) -> jax.Array:
+    xp = namespace(value)
+    return xp.minimum(xp.maximum(value, low), high)
 
 
 def _increment(count: jax.Array, when: jax.Array | bool = True) -> jax.Array:
-    return count + (when & (count < jnp.iinfo(jnp.int32).max))
+    return count + (when & (count < _MAX_COUNT))

@@ -25,6 +25,16 @@ class Chunking:
     count: int
     groups: int
     group_size: int
+    spare: int = 0  # chunks that a shuffled copy has room for, but that are never read
+
+    @classmethod
+    def standard(cls, size: int, rows: int, groups: int) -> "Chunking":
+        """Every length is a power of two, so that similar sizes share their compiled code."""
+        rows = rounded_down(min(rows, size))
+        groups, count = rounded_down(min(groups, rows)), math.ceil(size / rows)
+        # A CPU never touches the spare chunks, so they cost nothing. On an accelerator they do.
+        step = rounded_up(count) // (1 if jax.default_backend() == "cpu" else 16)
+        return cls(size, count, groups, rows // groups, -count % max(step, 1))
 
     @classmethod
     def fit(cls, size: int, rows: int, groups: int) -> "Chunking":
@@ -45,8 +55,7 @@ class Chunking:
 
     @property
     def capacity(self) -> int:
-        """The chunks that a shuffled copy has room for. Those past `count` are never read."""
-        return self.count
+        return self.count + self.spare
 
     def row_at(self, slots: Words, seed: Words) -> Words:
         """The row in each slot, or a number past the last row for an empty slot.
@@ -67,6 +76,15 @@ class Chunking:
             rotations = np.lib.stride_tricks.sliding_window_view(np.hstack([grid, grid]), base, 1)
             grid = rotations[lines, _shifted(0 * lines, base, lines, turn, seed, back=True)].T
         return grid.T.ravel()
+
+
+def rounded_up(count: int) -> int:
+    """To a power of two."""
+    return 1 << (count - 1).bit_length()
+
+
+def rounded_down(count: int) -> int:
+    return 1 << (count.bit_length() - 1)
 
 
 def _shifted(

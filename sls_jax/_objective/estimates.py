@@ -8,8 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from sls_jax._core import trees
+from sls_jax._objective.chunks import MAX_SAMPLE
 from sls_jax._objective.mean_loss import Objective, Sample
 from sls_jax._objective.sources import Chunk
+
+_CONVINCING = 2**20  # examples after which a demand beyond the limit is no longer put down to noise
 
 
 class Moments(NamedTuple):
@@ -102,7 +105,8 @@ class Enlarged(NamedTuple):
     moments: Moments
     chunks: jax.Array
     cost: jax.Array
-    sufficient: jax.Array  # False if the budget ran out first
+    sufficient: jax.Array  # False if the budget ran out first, or if `beyond_limit`
+    beyond_limit: jax.Array  # a stream would need a larger sample than one step can count
 
 
 def enlarge(
@@ -125,60 +129,25 @@ def enlarge(
         return Sample(start, chunks, key), so_far.cost + cost
 
     def affordable(carry: tuple[Enlarged, jax.Array]) -> jax.Array:
-        return ~carry[0].sufficient & (next_sample(*carry)[1] <= room)
+        hopeless = carry[0].beyond_limit & (carry[0].moments.examples >= _CONVINCING)
+        return ~carry[0].sufficient & ~hopeless & (next_sample(*carry)[1] <= room)
 
     def extend(carry: tuple[Enlarged, jax.Array]) -> tuple[Enlarged, jax.Array]:
         so_far, chunks = carry
         sample, cost = next_sample(so_far, chunks)
         more = estimate(sample)
         found = trees.select(jnp.equal(sample.start, 0), more, so_far.moments.merged(more))
-        wanted = objective.chunks_for(needed(found))
+        wanted = objective.chunks_for(size := needed(found))
+        beyond = jnp.logical_and(not objective.finite, size > MAX_SAMPLE)
         # More examples cannot mend an estimate that is not finite.
-        sufficient = (wanted <= chunks) | ~trees.all_finite(found.mean)
+        sufficient = ((wanted <= chunks) & ~beyond) | ~trees.all_finite(found.mean)
         # A small sample can ask for far too much, so look again before trusting it.
         following = jnp.clip(wanted, chunks + chunks // 4 + 1, 16 * chunks)
-        return Enlarged(found, chunks, cost, sufficient), jnp.minimum(
+        return Enlarged(found, chunks, cost, sufficient, beyond), jnp.minimum(
             following, objective.max_chunks
         )
 
     shapes = jax.eval_shape(lambda: estimate(Sample(0, guess, key)))
     nothing = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
-    start = Enlarged(nothing, jnp.int32(0), jnp.int32(0), jnp.bool_(False))
+    start = Enlarged(nothing, jnp.int32(0), jnp.int32(0), jnp.bool_(False), jnp.bool_(False))
     return lax.while_loop(affordable, extend, (start, guess))[0]
-
-
-def paired_change(
-    objective: Objective,
-    x: jax.Array,
-    trial: jax.Array,
-    sample: Sample,
-    error: Callable[[jax.Array], jax.Array],
-    unit: jax.Array,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Estimate f(trial) − f(x) chunk by chunk, until its standard error is below `error(estimate)`.
-
-    Returns the estimate, whether it became that accurate before the sample ended, and the chunks
-    used. Each example costs two evaluations. A `unit` near the change keeps squares in range.
-    """
-
-    def measure(chunk: Chunk) -> jax.Array:
-        batch, present = chunk
-        before, after = jax.vmap(objective.losses, (0, None))(jnp.stack([x, trial]), batch)
-        change = jnp.where(present, (after - before) / unit, 0)
-        return jnp.stack([present.astype(x.dtype), change, change**2]) @ jnp.ones_like(change)
-
-    def rough(sums: jax.Array) -> jax.Array:
-        count, mean = sums[0], sums[1] / sums[0]
-        return sums[2] / count - mean**2 > (count - 1) * (error(unit * mean) / unit) ** 2
-
-    def unfinished(carry: tuple[jax.Array, jax.Array]) -> jax.Array:
-        index, sums = carry
-        return (index < sample.stop) & ((index == sample.start) | rough(sums))
-
-    def extend(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        index, sums = carry
-        return index + 1, sums + objective.total(objective.on_chunk(measure, index))
-
-    start = jnp.int32(sample.start), jnp.zeros(3, x.dtype)
-    stop, sums = lax.while_loop(unfinished, extend, start)
-    return unit * sums[1] / sums[0], ~rough(sums), stop - sample.start

@@ -1,13 +1,16 @@
 """Parameters as one real vector, which is what the methods of `minimize` work on."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from sls_jax._core import trees
+from sls_jax._core.backend import namespace
 from sls_jax._core.types import PyTree
 
 
@@ -35,7 +38,7 @@ class Layout:
             raise ValueError("params is empty. Pass the arrays to be fitted.")
         return layout
 
-    @property
+    @functools.cached_property
     def dtype(self) -> jnp.dtype:
         return trees.scalar_dtype(self.leaves)
 
@@ -52,24 +55,35 @@ class Layout:
     def padding(self) -> int:
         return 0 if self.sharding is None else -sum(self.sizes) % self.sharding.num_devices
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return sum(self.sizes) + self.padding
 
     def flatten(self, params: PyTree) -> jax.Array:
-        parts = []
-        for leaf in jax.tree.leaves(params):
-            parts += [jnp.real(leaf), jnp.imag(leaf)] if jnp.iscomplexobj(leaf) else [leaf]
-        parts.append(jnp.zeros(self.padding))
-        return jnp.concatenate([jnp.asarray(part, self.dtype).ravel() for part in parts])
+        leaves = jax.tree.leaves(params)
+        xp, parts = namespace(*leaves), []
+        for leaf, like in zip(leaves, self.leaves, strict=True):
+            parts += [xp.real(leaf), xp.imag(leaf)] if like.dtype.kind == "c" else [leaf]
+        parts.append(xp.zeros(self.padding))
+        return xp.concatenate([xp.asarray(part, self.dtype).ravel() for part in parts])
 
     def unflatten(self, x: jax.Array) -> PyTree:
         """The parameters, with any leading axes that `x` has."""
-        pieces = jax.lax.split(x[..., : sum(self.sizes)], self.sizes, x.ndim - 1)
-        leaves = []
+        xp, leaves = namespace(x), []
+        pieces = xp.split(x[..., : sum(self.sizes)], np.cumsum(self.sizes)[:-1], x.ndim - 1)
         for piece, shape, leaf in zip(pieces, self.shapes, self.leaves, strict=True):
             piece = piece.reshape(x.shape[:-1] + shape)
             if leaf.dtype.kind == "c":
-                piece = jax.lax.complex(*jnp.moveaxis(piece, x.ndim - 1, 0))
-            leaves.append(piece.astype(leaf.dtype))
+                real, imaginary = xp.moveaxis(piece, x.ndim - 1, 0)
+                piece = real + 1j * imaginary
+            leaves.append(xp.asarray(piece, leaf.dtype))
         return self.structure.unflatten(leaves)
+
+    def names(self, chosen: np.ndarray, most: int = 5) -> str:
+        """The first entries of a mask over the vector as a user writes them: `params['w'][3]`."""
+        found: list[str] = []
+        for path, leaf in jax.tree.leaves_with_path(self.unflatten(chosen.astype(self.dtype))):
+            name = f"params{jax.tree_util.keystr(path)}"
+            found += [f"{name}{at.tolist() or ''}" for at in np.argwhere(leaf != 0)[:most]]
+        more = np.count_nonzero(chosen) - most
+        return ", ".join(found[:most]) + (f" and {more:,} more" if more > 0 else "")

@@ -1,17 +1,22 @@
 """The mean loss over a traced number of fixed-size chunks: any sample size, one compilation."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from sls_jax._core.backend import namespace
 from sls_jax._core.types import PyTree
+from sls_jax._objective import programs
 from sls_jax._objective.chunks import MAX_SAMPLE, Chunking
+from sls_jax._objective.constraints import Constraints
 from sls_jax._objective.flatten import Layout
-from sls_jax._objective.sources import Chunk, Source, Stream
+from sls_jax._objective.sources import Chunk, ShuffledCopy, Source, Stream
 
 Carry = TypeVar("Carry")
 Loss = Callable[..., jax.Array]
@@ -31,13 +36,36 @@ class Sample(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """A loss and its examples, as the methods see them. It lives only inside a trace."""
+    """A loss and its examples, as the methods see them."""
 
     loss: Loss
     layout: Layout
     source: Source
     args: tuple[Any, ...]
     axis_name: Hashable | None = None
+    precision: str = "highest"  # of the matrix products in the loss
+    constraints: Constraints | None = None
+    on_host: bool = False  # whether the method runs on NumPy, outside any trace
+
+    def call(self, function: Callable[..., Carry], *arrays: Any, **static: Hashable) -> Carry:
+        """`function(self, *arrays, **static)`. From the host, it is a compiled program."""
+        if not self.on_host:
+            return function(self, *arrays, **static)
+        source, stream = self._shared_source, getattr(self.source, "sample", None)
+        key = function, self.loss, self.layout, self.precision, tuple(static.items())
+        found = programs.compiled(_apply, key, stream)(source, self.args, *arrays)
+        return jax.tree.map(np.asarray, found)
+
+    @functools.cached_property
+    def _shared_source(self) -> Source:
+        """A copy is read by slot alone, so its program need not know how many rows there are."""
+        if not isinstance(self.source, ShuffledCopy):
+            return self.source
+        full = self.chunking.capacity
+        chunking = dataclasses.replace(
+            self.chunking, size=full * self.chunking.rows, count=full, spare=0
+        )
+        return dataclasses.replace(self.source, chunking=chunking)
 
     @property
     def chunking(self) -> Chunking:
@@ -64,7 +92,8 @@ class Objective:
 
     def examples(self, chunks: jax.Array | int) -> jax.Array:
         """The size, and so the cost, of a sample of so many chunks."""
-        return jnp.minimum(jnp.int32(chunks) * (self.shards * self.chunking.rows), self.size)
+        xp = namespace(chunks)
+        return xp.minimum(xp.int32(chunks) * (self.shards * self.chunking.rows), self.size)
 
     def chunks_for(self, examples: jax.Array | float) -> jax.Array:
         """The chunks that hold so many examples, at least one. Infinity and NaN ask for all."""
@@ -72,11 +101,12 @@ class Objective:
         return jnp.clip(jnp.fmin(chunks, MAX_SAMPLE).astype(jnp.int32), 1, self.max_chunks)
 
     def is_exact(self, chunks: jax.Array | int) -> jax.Array:
-        return jnp.logical_and(self.finite, chunks >= self.max_chunks)
+        return namespace(chunks).logical_and(self.finite, chunks >= self.max_chunks)
 
     def losses(self, x: jax.Array, batch: PyTree) -> jax.Array:
         params = self.layout.unflatten(x)
-        values = jax.vmap(lambda example: self.loss(params, example, *self.args))(batch)
+        with jax.default_matmul_precision(self.precision):
+            values = jax.vmap(lambda example: self.loss(params, example, *self.args))(batch)
         return values.astype(x.dtype)
 
     def group_sums(self, x: jax.Array, chunk: Chunk) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -142,6 +172,12 @@ class Objective:
         only = on_data(jax.tree.map(lambda leaf: leaf[0], self.source.data))
         return jax.tree.map(lambda leaf: leaf[None], only)
 
-    @property
+    @functools.cached_property
     def _local_shards(self) -> int:
         return len(jax.tree.leaves(self.source.data)[0])
+
+
+def _apply(key: tuple[Any, ...], source: Source, args: tuple[Any, ...], *arrays: Any) -> Any:
+    function, loss, layout, precision, static = key
+    objective = Objective(loss, layout, source, args, precision=precision)
+    return function(objective, *arrays, **dict(static))

@@ -1,15 +1,15 @@
 """Checkpoints of `minimize`: one .npz file that is replaced in a single step.
 
-Version 1 holds `header` (JSON: the version, and what identifies the run) and one array for each
-leaf of the run's state, named by its path in the tree. A change to any method's state needs a new
-version, and a migration in `_read`.
+docs/checkpoints.md describes the format. Its core never changes. The method's working memory lies
+beside it under a tag, and is rebuilt if this release would lay it out otherwise.
 """
 
 import dataclasses
-import hashlib
 import json
 import os
 import time
+import uuid
+import warnings
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -17,31 +17,57 @@ from typing import Any
 import jax
 import numpy as np
 
-from sls_jax._core.types import PyTree
-from sls_jax._objective import placement, user_data
-from sls_jax._objective.flatten import Layout
-from sls_jax._objective.sources import Source
-from sls_jax._solve.blocks import Run
+from sls_jax._core.transition import LinesearchState
+from sls_jax._objective import placement
+from sls_jax._solve import checkpoint_format_1
+from sls_jax._solve.drivers import Driver
+from sls_jax._solve.identity import digest, identify
+from sls_jax._solve.plan import Limits
+from sls_jax._solve.record import Run
+from sls_jax.methods._base import Iterate
 
-VERSION = 1
+VERSION = 2
 _FILE = "checkpoint.npz"
-_ROWS_COMPARED = 64
+_COUNTS = "status", "spent", "grad_norm", "sizes", "moves", "seed"
 _WORK_PER_SAVE = 10  # so that saving takes at most a tenth of the time
 
 
-@dataclasses.dataclass
-class Saver:
-    directory: Path
-    identity: dict[str, str]
-    due: float = 0.0
+class Checkpoint:
+    def __init__(self, directory: Path, driver: Driver, data: Any, fresh: Run) -> None:
+        self.path, self.driver, self.data, self.due = directory / _FILE, driver, data, 0.0
+        chunks = dataclasses.astuple(driver.inputs.source.chunking)[:4]
+        self.header: dict[str, Any] = {
+            "version": VERSION,
+            "run": identify(driver.plan, driver.inputs, data),
+            "start": digest(_core(fresh)["x"]),
+            "memory": f"{fresh.progress.memory_tag} {chunks}",
+        }
 
     def resume(self, fresh: Run) -> Run:
-        stored = _read(self.directory, self.identity, _contents(fresh))
-        if stored is None:
+        if not self.path.exists():
             return fresh
-        log = (stored["log"],) if len(stored["log"]) else ()
-        run = Run(stored["state"], stored["limits"], fresh.params, log).reopened(fresh.limits)
-        return run._replace(state=placement.place_like(run.state, fresh.state))
+        header, arrays = self._read(whole=True)
+        run = _from_core(arrays, fresh).reopened(fresh.limits)
+        leaves, structure = jax.tree.flatten(fresh.progress.iterate.memory)
+        stored = [arrays.get(f"memory/{index}") for index in range(len(leaves))]
+        shapes = [list(map(np.shape, both)) for both in (stored, leaves)]
+        progress = run.progress
+        if header["memory"] == self.header["memory"] and shapes[0] == shapes[1]:
+            iterate = progress.iterate._replace(memory=structure.unflatten(stored))
+            progress = progress.replace(iterate=iterate)
+        else:
+            progress = self.driver.rebuilt(progress)
+        if self.header["start"] not in (
+            header["start"] or self.header["start"],
+            digest(arrays["x"]),
+        ):
+            warnings.warn(
+                f"The run in {self.path} goes on from where it was saved, and this call's params, "
+                "which differ from its start, are ignored. To use them, choose another directory.",
+                stacklevel=4,
+            )
+        self.header["start"] = header["start"] or self.header["start"]
+        return run._replace(progress=placement.place_like(progress, fresh.progress))
 
     def save_if_due(self, run: Run) -> None:
         # Processes must save together, and their clocks do not agree.
@@ -49,91 +75,69 @@ class Saver:
             self.save(run)
 
     def save(self, run: Run) -> None:
-        began = time.perf_counter()
-        _write(self.directory, self.identity, _contents(run))
+        began, arrays = time.perf_counter(), _core(run)
+        memory = jax.tree.leaves(placement.to_host(run.progress.iterate.memory))
+        # Until a trial has had a finite loss there is nothing to keep, and the start may be bad.
+        if jax.process_index() == 0 and np.isfinite(arrays["log"][:, 0]).any():
+            self._write(arrays | {f"memory/{index}": leaf for index, leaf in enumerate(memory)})
         placement.wait_for_all_processes()
         self.due = time.perf_counter() + _WORK_PER_SAVE * (time.perf_counter() - began)
 
+    def _write(self, arrays: dict[str, Any]) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        partial = self.path.with_suffix(f".{uuid.uuid4().hex}.partial")  # one for each writer
+        try:
+            with partial.open("wb") as file:
+                np.savez(file, header=json.dumps(self.header), **arrays)
+                file.flush()
+                os.fsync(file.fileno())
+            if self.path.exists():
+                self._read(whole=False)  # another run may have taken the directory meanwhile
+            partial.replace(self.path)
+        finally:
+            partial.unlink(missing_ok=True)
 
-def identify(
-    method: Any, layout: Layout, data: Any, args: PyTree, source: Source
-) -> dict[str, str]:
-    """What must be the same for a run to be resumed. The loss itself cannot be checked."""
-    identity = {
-        "method": repr(method),
-        "parameter shapes": _shapes(layout.structure.unflatten(layout.leaves)),
-        "key": str(source.seed),
-        "digest of args": _digest(args),
-    }
-    chunks = str(dataclasses.astuple(source.chunking))
-    if callable(data):
-        return identity | {"data shapes": "a stream", "chunks": chunks}
-    stride = max(1, user_data.length(data) // _ROWS_COMPARED)
-    some_rows = jax.tree.map(lambda leaf: leaf[::stride], data)
-    return identity | {
-        "data shapes": _shapes(data),
-        "digest of data": _digest(some_rows),
-        "chunks": chunks,
-    }
-
-
-def _contents(run: Run) -> dict[str, Any]:
-    return {"state": run.state, "limits": run.limits, "log": run.whole_log}
-
-
-def _write(directory: Path, identity: dict[str, Any], tree: PyTree) -> None:
-    found = jax.tree.leaves_with_path(placement.to_host(tree))
-    if jax.process_index() > 0:
-        return
-    arrays: dict[str, Any] = {_name(path): leaf for path, leaf in found}
-    directory.mkdir(parents=True, exist_ok=True)
-    partial = directory / f"{_FILE}.partial"
-    with partial.open("wb") as file:
-        np.savez(file, header=json.dumps({"version": VERSION, "run": identity}), **arrays)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(directory / _FILE)
-
-
-def _read(directory: Path, identity: dict[str, Any], like: PyTree) -> PyTree | None:
-    """The stored tree, with the structure of `like`, or None if nothing is stored."""
-    path = directory / _FILE
-    if not path.exists():
-        return None
-    try:
-        with path.open("rb") as file:
-            stored = dict(np.load(file))
-        header = json.loads(str(stored["header"]))
-    except (zipfile.BadZipFile, ValueError, KeyError, EOFError) as error:
-        raise ValueError(
-            f"{path} is not a whole checkpoint. Move it away to start anew."
-        ) from error
-    if header["version"] > VERSION:
-        raise ValueError(f"{path} has format {header['version']}. Upgrade sls-jax to resume it.")
-    for name, now in identity.items():
-        if (saved := header["run"].get(name)) != now:
+    def _read(self, whole: bool) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """The file in the present format, unless it is of another run."""
+        try:
+            with self.path.open("rb") as file:
+                stored = np.load(file)
+                header = json.loads(str(stored["header"]))
+                arrays = dict(stored) if whole else {}
+            version = header["version"]
+            if version == 1:
+                header, arrays = checkpoint_format_1.migrated(header, arrays, self.data)
+            run = dict(header["run"]) if version <= VERSION else {}
+        except (zipfile.BadZipFile, ValueError, LookupError, TypeError, EOFError) as error:
             raise ValueError(
-                f"Cannot resume from {path}: it was saved with {name} = {saved}, but this run has "
-                f"{now}. Repeat the original call, or choose another directory."
-            )
-    return jax.tree.map_with_path(lambda path, _: stored[_name(path)], like)
+                f"{self.path} is not a whole checkpoint of sls-jax. Move it away to start anew."
+            ) from error
+        if version > VERSION:
+            raise ValueError(f"{self.path} has format {version}. Upgrade sls-jax to resume it.")
+        for name, now in self.header["run"].items():
+            if run.get(name) != now:
+                raise ValueError(
+                    f"Cannot resume from {self.path} or save to it: it was saved with {name} = "
+                    f"{run.get(name)}, but this run has {now}. Repeat the original call, or "
+                    "choose another directory."
+                )
+        return header, arrays
 
 
-def _name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator="/")
+def _core(run: Run) -> dict[str, np.ndarray]:
+    progress, (x, value, search, _) = run.progress, run.progress.iterate
+    core = {"x": x, "value": value, "log": run.whole_log} | run.limits._asdict()
+    core |= {f"search/{name}": field for name, field in search._asdict().items()}
+    core = placement.to_host(core | {name: getattr(progress, name) for name in _COUNTS})
+    return core | {"x": core["x"][: sum(progress.layout.sizes)]}
 
 
-def _shapes(tree: PyTree) -> str:
-    return " ".join(
-        f"{_name(path)}:{jax.dtypes.canonicalize_dtype(leaf.dtype, True)}{list(leaf.shape)}"
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    )
-
-
-def _digest(tree: PyTree) -> str:
-    digest = hashlib.sha256()
-    for leaf in jax.tree.leaves(tree):
-        is_key = jax.dtypes.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key)
-        leaf = placement.to_host(jax.random.key_data(leaf) if is_key else leaf)
-        digest.update(leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype)).tobytes())
-    return digest.hexdigest()[:12]
+def _from_core(core: dict[str, np.ndarray], fresh: Run) -> Run:
+    """The stored run, with no working memory."""
+    layout = fresh.progress.layout
+    x = np.pad(core["x"][: sum(layout.sizes)], (0, layout.padding))
+    search = LinesearchState(*(core[f"search/{name}"] for name in LinesearchState._fields))
+    iterate = Iterate(x, core["value"], search, None)  # type: ignore[arg-type]
+    progress = fresh.progress.replace(iterate=iterate, **{name: core[name] for name in _COUNTS})
+    log = (core["log"],) if len(core["log"]) else ()
+    return Run(progress, Limits(core["tol"], core["budget"]), log)

@@ -1,7 +1,7 @@
 """Several methods on one problem, with one budget."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from sls_jax._core import transition
 from sls_jax._core.result import Result, Status
 from sls_jax._core.types import PyTree
-from sls_jax._objective import user_data
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Loss, Objective, Sample
 from sls_jax._solve.minimize import minimize
+from sls_jax._solve.plan import prepared
 from sls_jax.methods._base import Iterate, Method, Move
 from sls_jax.methods._names import METHODS, resolve
 from sls_jax.methods._rivals import shared
@@ -28,7 +28,7 @@ Methods = Iterable[str | Method] | Mapping[str, str | Method]
 def compare(
     loss: Loss,
     params: PyTree,
-    data: Any,
+    data: Any = None,
     args: tuple[Any, ...] = (),
     methods: Methods | None = None,
     *,
@@ -60,8 +60,7 @@ def compare(
     """
     finite = not callable(data)
     chosen = _labelled(methods, finite)
-    if isinstance(data, Iterator):
-        data = user_data.spool(data, max_samples)
+    loss, data, args = prepared(loss, data, args, max_samples)
     if max_passes is None and max_samples is None:
         max_passes, max_samples = (_DEFAULT_PASSES, None) if finite else (None, _DEFAULT_SAMPLES)
 

@@ -1,13 +1,16 @@
 """What the solver asks of a method."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from sls_jax._core.backend import namespace
 from sls_jax._core.result import Status
 from sls_jax._core.transition import LinesearchState
+from sls_jax._objective.chunks import Chunking
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Objective
 
@@ -24,7 +27,7 @@ class Iterate(NamedTuple):
 
     @classmethod
     def start(cls, x: jax.Array, search: LinesearchState, memory: Any) -> "Iterate":
-        return cls(x, jnp.full((), jnp.nan, x.dtype), search, memory)
+        return cls(x, namespace(x).full((), jnp.nan, x.dtype), search, memory)
 
 
 class Move(NamedTuple):
@@ -39,12 +42,42 @@ class Move(NamedTuple):
 
     @classmethod
     def over_budget(cls, now: Iterate) -> "Move":
-        none, status = jnp.int32(0), jnp.int32(Status.BUDGET.code)
-        return cls(jnp.bool_(False), none, status, jnp.zeros_like(now.value), none, none)
+        xp = namespace(now.x)
+        none, status = xp.int32(0), xp.int32(Status.BUDGET.code)
+        return cls(xp.bool_(False), none, status, xp.zeros_like(now.value), none, none)
+
+
+class Findings(NamedTuple):
+    """What a method has found out about particular parameters, as masks over the vector."""
+
+    imprecise: np.ndarray  # the dtype limits them
+    flat: np.ndarray  # they have stopped affecting the loss
+    unused: np.ndarray  # they never did
 
 
 class Method(abc.ABC):
-    """A direction, a sampling rule and a test. Subclasses are frozen dataclasses of options."""
+    """A direction, a sampling rule and a test. Subclasses are frozen dataclasses of options.
+
+    What follows is the interface between a method and the solver. Its underscores hide it from
+    users, who see only the options.
+    """
+
+    _memory_tag: ClassVar[str] = "1"  # names the layout of `Iterate.memory` in what users store
+    _runs_on_host: ClassVar[bool] = False  # whether `_start` and `_move` also work on NumPy arrays
+    _takes_constraints: ClassVar[bool] = False
+
+    def _chunking(self, size: int, rows: int, groups: int) -> Chunking:
+        return Chunking.fit(size, rows, groups)
+
+    def _rebuilt(self, objective: Objective, core: Iterate, gradient_size: Any) -> Iterate:
+        """A stored iterate with new memory, in place of one that has another layout."""
+        return core._replace(memory=self._start(objective, core.x).memory)
+
+    def _compile(self, objective: Objective, now: Iterate) -> None:  # noqa: B027
+        """On the host, call each of the method's programs on no examples."""
+
+    def _findings(self, memory: Any) -> Findings | None:
+        return None
 
     def _chunk_shape(self, size: int, layout: Layout) -> tuple[int, int]:
         """The rows and the gradient groups that a chunk should have, for a data set of `size`."""
@@ -62,7 +95,7 @@ class Method(abc.ABC):
     def _move(
         self, objective: Objective, now: Iterate, key: jax.Array, room: jax.Array, tol: jax.Array
     ) -> tuple[Iterate, Move]:
-        """Make one move with at most `room` evaluations. `key` is new at every move.
+        """Make one move with at most `room` evaluations. `key` is new each time, or None.
 
         If the move does not fit, report `Status.BUDGET` and leave the iterate as it is.
         """

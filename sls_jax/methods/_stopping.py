@@ -1,4 +1,4 @@
-"""When to stop: the meaning of `tol`, and two ways to tell that it is met."""
+"""When to stop: the meaning of `tol`, and a way to tell that it is met."""
 
 from typing import NamedTuple
 
@@ -6,18 +6,18 @@ import jax
 import jax.numpy as jnp
 
 from sls_jax._core import transition, trees
+from sls_jax._core.backend import namespace
 from sls_jax._core.result import Status
 from sls_jax._core.types import Scalar
 
 _IDLE_LIMIT = 200  # α crosses the whole range of float32 in fewer steps
-_CAUTION = 8  # a quasi-Newton model underestimates f − f*, for it has not seen every direction
 
 
 def tolerated_gap(tol: Scalar, value: jax.Array, decrease: jax.Array) -> jax.Array:
     """`tol` times the smaller of |f| and the decrease so far, ignoring one that is round-off."""
-    size, eps = abs(value), jnp.finfo(value.dtype).eps
-    scale = jnp.where(decrease <= transition.round_off(value), size, jnp.minimum(size, decrease))
-    return jnp.maximum(tol * scale, jnp.minimum(tol, eps) * (size + eps * decrease))
+    xp, size, eps = namespace(value, decrease), abs(value), jnp.finfo(value.dtype).eps
+    scale = xp.where(decrease <= transition.round_off(value), size, xp.minimum(size, decrease))
+    return xp.maximum(tol * scale, xp.minimum(tol, eps) * (size + eps * decrease))
 
 
 class _Anchor(NamedTuple):
@@ -82,76 +82,3 @@ class Monitor(NamedTuple):
             (Status.CONVERGED, converged),
             (Status.STALLED, idle >= _IDLE_LIMIT),
         )
-
-
-class Outlook(NamedTuple):
-    """What a model of the curvature says about the present point, in the units of the loss."""
-
-    remaining: jax.Array  # f − f* on the sample in hand. Infinite before any curvature is known
-    sampling_error: jax.Array  # how far that sample's optimum lies above the true one
-    resolution: jax.Array  # what rounding the parameters costs
-    spread: jax.Array  # the standard deviation of each entry of one example's gradient
-
-
-class Certificate(NamedTuple):
-    """Judges a method that has a model of the curvature, without taking the model's word for it.
-
-    Under too much damping the model sees nothing left to gain, so it is asked to look once more
-    with none. At a kink it sees nothing either, so the gradient must also be small, entry by entry,
-    beside its own spread or its largest value so far.
-    """
-
-    peak: jax.Array
-    decrease: jax.Array
-    previous: jax.Array  # the last estimate of f − f*
-    records: jax.Array  # the lowest value and the lowest such estimate that counted as progress
-    idle: jax.Array  # moves since then
-    doubting: jax.Array  # whether the model should drop its damping for the next move
-    checked_at: jax.Array  # the decrease when it last did
-
-    @classmethod
-    def start(cls, x: jax.Array) -> "Certificate":
-        never = jnp.full(2, jnp.inf, x.dtype)
-        peak, decrease = jnp.zeros_like(x), jnp.zeros((), x.dtype)
-        return cls(peak, decrease, never[0], never, jnp.int32(0), jnp.bool_(False), -never[0])
-
-    def observe(
-        self,
-        tol: Scalar,
-        value: jax.Array,
-        gradient: jax.Array,
-        outlook: Outlook,
-        decrease: jax.Array,
-        new_sample: jax.Array,
-    ) -> tuple["Certificate", jax.Array, jax.Array]:
-        """Also say whether `tol` is met on the sample in hand, and whether it is met in truth."""
-        eps = jnp.finfo(value.dtype).eps
-        now = jnp.stack([value, outlook.remaining])
-        marks = jnp.stack([value + transition.round_off(value), 2 * outlook.remaining])
-        better = (marks < self.records) | new_sample
-        decrease = self.decrease + decrease
-        allowed = tolerated_gap(tol, value, decrease) + _CAUTION * outlook.resolution
-        checked_at = jnp.where(self.doubting, decrease, self.checked_at)
-        checked = decrease - checked_at <= allowed
-        certificate = Certificate(
-            peak=jnp.maximum(self.peak, abs(gradient)),
-            decrease=decrease,
-            previous=outlook.remaining,
-            records=jnp.where(better, now, self.records),
-            idle=jnp.where(better.any(), 0, self.idle + 1),
-            doubting=~checked & (_CAUTION * outlook.remaining <= allowed),
-            checked_at=checked_at,
-        )
-
-        scales = jnp.maximum(certificate.peak, outlook.spread)
-        largest = scales.max()
-        # The floor excuses entries that are nothing but round-off.
-        relative = gradient / jnp.maximum(scales, eps**0.5 * largest)
-        size = relative @ relative / len(relative)
-        small = size <= jnp.maximum(tol, eps)
-        # With no gradient anywhere, ever, a flat loss cannot be told from a minimum.
-        stationary = jnp.where(largest > 0, size == 0, value == 0)
-
-        remaining = _CAUTION * jnp.maximum(outlook.remaining, self.previous)
-        remaining = jnp.where(stationary, 0, jnp.where(small & checked, remaining, jnp.inf))
-        return certificate, remaining <= allowed, remaining + 2 * outlook.sampling_error <= allowed

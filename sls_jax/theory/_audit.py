@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -12,12 +11,13 @@ import numpy as np
 from sls_jax._core import transition
 from sls_jax._core.result import Result
 from sls_jax._core.types import PyTree
-from sls_jax._objective import estimates, placement, user_data
+from sls_jax._objective import estimates, placement
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Loss, Sample
 from sls_jax._objective.sources import Source
-from sls_jax._solve.minimize import _open, minimize
-from sls_jax._solve.solver import Plan, SolverState, seed_of
+from sls_jax._solve.minimize import minimize
+from sls_jax._solve.plan import Inputs, Plan, prepared, seed_of
+from sls_jax._solve.state import SolverState, opened
 from sls_jax.methods import PaquetteScheinberg
 from sls_jax.methods._base import Iterate
 
@@ -89,17 +89,18 @@ def audit(
         raise TypeError(f"The conditions are those of methods.PaquetteScheinberg, not {method!r}.")
     if callable(data):
         raise ValueError("An audit needs exact values. Draw a data set from the stream first.")
-    data = user_data.spool(data, None) if isinstance(data, Iterator) else user_data.as_arrays(data)
+    loss, data, args = prepared(loss, data, args, None)
     params, data, args = placement.to_auto_axes((params, data, args))
-    plan, layout = Plan(loss, method), Layout.of(params, placement.vector_sharding(params))
+    layout = Layout.of(params, placement.vector_sharding(params))
+    plan = Plan(loss, method, layout)
     with placement.mesh_context((params, data, args)):
-        source, _table = _open(plan, layout, data, args, np.asarray(seed_of(key)))
+        source, _table = plan.open(data, args, np.asarray(seed_of(key)))
         x = layout.flatten(params)
     rows, search = [], None
 
     def check(state: SolverState) -> None:
         nonlocal x, search
-        now = state._iterate
+        now = opened(state).iterate
         if search is None:
             search = transition.initial_state(method._rule(now.memory.curvature), x.dtype)
         rows.append(np.asarray(_errors(plan, layout, source, args, x, search, now)))
@@ -123,7 +124,7 @@ def _errors(
     after: Iterate,
 ) -> jax.Array:
     """One row of the audit, for the trial that `search` made from `x`."""
-    objective, method, memory = plan.objective(layout, source, args), plan.method, after.memory
+    objective, method, memory = plan.objective(Inputs(source, args)), plan.method, after.memory
     assert isinstance(method, PaquetteScheinberg)
     everything, gradient = Sample(0, objective.max_chunks), memory.gradient
     true_gradient = estimates.value_and_gradient(objective, x, everything).mean[1:]

@@ -10,7 +10,7 @@ from jax import lax
 from sls_jax._core.checks import require_between, require_count
 from sls_jax._core.types import Scalar
 from sls_jax._objective.sources import as_key
-from sls_jax._solve.solver import seed_of
+from sls_jax._solve.plan import seed_of
 
 
 def renewal_reward_bound(p: Scalar, phi0: Scalar, decrease: Scalar) -> Scalar:

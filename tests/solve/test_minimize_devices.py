@@ -14,8 +14,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import sls_jax as sls
+from sls_jax._objective import programs as objective_programs
 from sls_jax._objective import user_data
-from sls_jax._solve import blocks
 
 ROWS, COLUMNS = 8000, 16
 DATA, START = classification(ROWS, COLUMNS), np.zeros(COLUMNS, np.float32)
@@ -35,16 +35,18 @@ def assert_no_device_holds_the_data(compiled):
 @pytest.fixture
 def programs(monkeypatch):
     """The first call of each compiled function that touches the data."""
-    calls = {}
-    for module, name in ((blocks, "_block"), (user_data, "_load_on_device")):
-        original = getattr(module, name)
+    calls, compiled = {}, objective_programs.compiled
 
-        def spy(*arguments, function=original):
+    def spied(function):
+        def spy(*arguments):
             if function not in calls:
                 calls[function] = function.lower(*arguments).compile()
             return function(*arguments)
 
-        monkeypatch.setattr(module, name, spy)
+        return spy
+
+    monkeypatch.setattr(objective_programs, "compiled", lambda *key: spied(compiled(*key)))
+    monkeypatch.setattr(user_data, "_load_on_device", spied(user_data._load_on_device))
     return calls
 
 
@@ -59,7 +61,7 @@ def test_sharded_data(kind, method, programs):
     )
     assert result.success
     assert logistic_gap(result.params, *DATA) < (1e-6 if method == "auto" else 1e-2)
-    assert len(programs) == 2
+    assert len(programs) == 3
     for compiled in programs.values():
         assert_no_device_holds_the_data(compiled)
 

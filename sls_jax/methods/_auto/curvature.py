@@ -1,18 +1,28 @@
 """A model of the curvature: L-BFGS pairs on top of the sketched preconditioner."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
-from sls_jax.methods._auto.preconditioner import Preconditioner, Shape
+from sls_jax._core.backend import cond, namespace, select, while_loop
+from sls_jax._objective.constraints import Face
+from sls_jax.methods._auto.preconditioner import K, Preconditioner, Shape
 from sls_jax.methods._auto.sketch import Sketch
 from sls_jax.methods._lbfgs import Pairs
-from sls_jax.methods._stopping import Outlook
 
 _MAX_STALE = 8  # moves between factorisations of a low-rank preconditioner
 _PRODUCTS_PER_EXAMPLE = 4  # a factorisation's row products cost as much as so few evaluations
+_ROUNDS = 4  # of holding the entries that a direction would carry out of the face
+
+
+class Outlook(NamedTuple):
+    """What the model says about the present point, in the units of the loss."""
+
+    remaining: jax.Array  # f − f* on the sample in hand. Infinite before any curvature is known
+    sampling_error: jax.Array  # how far one example's optimum lies above the true one
+    rounding: jax.Array  # what rounding each parameter costs
+    scale: jax.Array  # B is about so many times the Hessian
 
 
 class Curvature(NamedTuple):
@@ -23,72 +33,126 @@ class Curvature(NamedTuple):
 
     @classmethod
     def empty(cls, shape: Shape, pairs: int, x: jax.Array) -> "Curvature":
-        one = jnp.ones((), x.dtype)
-        return cls(Pairs.empty(pairs, x), Preconditioner.empty(shape, x.dtype), one, 0 * one)
-
-    @property
-    def spread(self) -> jax.Array:
-        return self.preconditioner.unit * jnp.sqrt(self.preconditioner.variances)
+        one = namespace(x).ones((), x.dtype)
+        return cls(Pairs.empty(pairs, x), Preconditioner.empty(shape, x), one, 0 * one)
 
     def with_pair(
-        self, shape: Shape, step: jax.Array, change: jax.Array, accepted: jax.Array
+        self, shape: Shape, step: jax.Array, change: jax.Array, accepted: jax.Array, free: Any
     ) -> "Curvature":
-        pairs, preconditioner = self.pairs.with_pair(step, change), self.preconditioner
+        xp, pairs, old = namespace(step), self.pairs.with_pair(step, change), self.preconditioner
         added = pairs.added > self.pairs.added
-        if shape.dense:
-            step, change = pairs.latest()
-            solved = preconditioner.solve(shape, change[None])[0]
-            preconditioner = preconditioner.informed(shape, jnp.where(added, step, 0), solved)
-        stretch = jnp.where(accepted, jnp.minimum(4 * self.stretch, 1e30), self.stretch)
-        return Curvature(pairs, preconditioner, jnp.where(added, 1, stretch), self.staleness)
+
+        def informed() -> Preconditioner:
+            step, change = (free * vector for vector in pairs.latest())
+            return old.informed(shape, step, old.solve(shape, change, free))
+
+        stretch = xp.where(accepted, xp.minimum(4 * self.stretch, 1e30), self.stretch)
+        return Curvature(
+            pairs, cond(added, informed, lambda: old), xp.where(added, 1, stretch), self.staleness
+        )
 
     def with_sketch(
-        self, shape: Shape, sketch: Sketch, current: jax.Array, new_sample: jax.Array
+        self,
+        shape: Shape,
+        sketch: Sketch,
+        current: jax.Array,
+        new_sample: jax.Array,
+        factorise: bool,
     ) -> "Curvature":
         """Use a sketch if it is of the `current` point, and if that is worth the time."""
-        old = self.preconditioner
-        if shape.dense:
-            return self._replace(preconditioner=old.refreshed(shape, sketch, current))
-        earned = _PRODUCTS_PER_EXAMPLE * sketch.examples / sketch.filled**2
-        staleness = self.staleness + jnp.maximum(earned, 1 / _MAX_STALE)
-        due = current & (new_sample | (staleness >= 1))
-        new = lax.cond(due, lambda: old.refreshed(shape, sketch, current), lambda: old)
-        return self._replace(preconditioner=new, staleness=jnp.where(due, 0, staleness))
+        xp, old = namespace(sketch.value), self.preconditioner
+        earned = (
+            _PRODUCTS_PER_EXAMPLE * sketch.examples / sketch.filled.astype(sketch.value.dtype) ** 2
+        )
+        staleness = self.staleness + xp.maximum(earned, 1 / _MAX_STALE)
+        due = current & (new_sample | (staleness >= 1) | shape.dense)
 
-    def doubted(self, shape: Shape, when: jax.Array) -> "Curvature":
-        """Only a dense C stands without damping."""
-        return self._replace(preconditioner=self.preconditioner.undamped(when & shape.dense))
+        def renewed() -> Preconditioner:
+            new = cond(due, lambda: old.refreshed(shape, sketch), lambda: old).refitted(shape)
+            return new.factorised(shape) if factorise else new
 
-    def forgetting(self, when: jax.Array) -> "Curvature":
-        pairs = self.pairs._replace(added=jnp.where(when, 0, self.pairs.added))
-        return self._replace(pairs=pairs, stretch=jnp.where(when, 1, self.stretch))
+        new = cond((due | shape.dense) & (due | (old.filled > 0)), renewed, lambda: old)
+        return self._replace(preconditioner=new, staleness=xp.where(due, 0, staleness))
+
+    def forgetting(self) -> "Curvature":
+        pairs = Pairs.empty(len(self.pairs.steps), self.pairs.steps[0])
+        return self._replace(pairs=pairs, stretch=namespace(self.stretch).ones_like(self.stretch))
 
     def plan(
-        self, shape: Shape, x: jax.Array, value: jax.Array, gradient: jax.Array, noise: jax.Array
+        self, shape: Shape, x: jax.Array, value: jax.Array, gradient: jax.Array, face: Face | None
     ) -> tuple["Curvature", jax.Array, Outlook]:
-        """The next direction, and the outlook for a gradient whose covariance is `noise`·C."""
-        preconditioner, known = self.preconditioner, self.pairs.added > 0
-        unit, diagonal = preconditioner.unit, preconditioner.diagonal
-        step, change = self.pairs.latest()
-        vector, weights = self.pairs.project(gradient)
-        probe = jnp.where(known, change, gradient / unit)
-        solved, vector = preconditioner.solve(shape, jnp.stack([probe, vector / unit]))
+        """The next direction, and the outlook."""
+        xp, known, model = namespace(x), self.pairs.added > 0, self
+        free: Any = True
+        if face is not None:
+            gradient, free = face.gradient, face.free
+            model = self._within(shape, free)
         # B⁻¹ is scaled to the latest pair. Without one, the direction aims to halve |f|.
-        aim = jnp.where(value == 0, unit, abs(value)) / 2
-        scale = jnp.where(known, 1, aim / unit / unit) / (probe @ solved)
-        scale = jnp.where(jnp.isfinite(scale), scale, 0)
-        direction = self.stretch * self.pairs.restore(scale * unit * vector, weights)
-        if not shape.dense:  # a solve of its own in `with_pair` would read the whole sketch again
-            preconditioner = preconditioner.informed(shape, jnp.where(known, step, 0), solved)
-
-        predicted = -direction @ gradient / 2
-        dimension = preconditioner.variances @ (1 / diagonal)
-        rounding = (jnp.finfo(x.dtype).eps * x) ** 2 @ diagonal / scale
-        outlook = Outlook(
-            remaining=jnp.where(known & (predicted >= 0), predicted, jnp.inf),
-            sampling_error=scale * unit * unit * dimension * noise / 2,
-            resolution=jnp.where(known & (scale > 0), rounding, 0),
-            spread=self.spread,
+        step, change = self.pairs.latest()
+        probe = xp.where(known, change, gradient)
+        aim = xp.where(known, abs((free * step) @ change), xp.where(value == 0, 1, abs(value)) / 2)
+        scale = aim / (probe @ model.preconditioner.solve(shape, probe, free))
+        scale = xp.where(
+            known,
+            xp.maximum(
+                scale,
+                K["bb"] * (free * step) @ model.preconditioner.times(shape, free * step) / aim,
+            ),
+            scale,
         )
-        direction = jnp.where(jnp.isfinite(predicted), direction, 0)
+        scale = xp.where(xp.isfinite(scale), scale, 0)
+
+        direction = model._newton(shape, gradient, scale, free)
+        predicted = -direction @ gradient / 2
+        if face is not None:
+            direction = self._kept_inside(shape, x, face, scale, direction)
+        preconditioner = model.preconditioner
+        diagonal = preconditioner.diagonal
+        rounding = (
+            np.finfo(x.dtype).eps * x * preconditioner.peak / xp.sqrt(scale)
+        ) ** 2 * diagonal
+        outlook = Outlook(
+            remaining=xp.where(known & (predicted >= 0), predicted, np.inf),
+            sampling_error=scale * (preconditioner.variances @ (free / diagonal)) / 2,
+            rounding=xp.where(known & (scale > 0) & free, rounding, 0),
+            scale=scale,
+        )
+        direction = xp.where(xp.isfinite(predicted), direction, 0)
         return self._replace(preconditioner=preconditioner), direction, outlook
+
+    def _within(self, shape: Shape, free: jax.Array) -> "Curvature":
+        preconditioner = self.preconditioner.factorised(shape, free)
+        return self._replace(pairs=self.pairs.within(free), preconditioner=preconditioner)
+
+    def _newton(self, shape: Shape, gradient: jax.Array, scale: jax.Array, free: Any) -> jax.Array:
+        def initial(vector: jax.Array) -> jax.Array:
+            return scale * self.preconditioner.solve(shape, vector, free)
+
+        return self.stretch * self.pairs.direction(gradient, initial)
+
+    def _kept_inside(
+        self, shape: Shape, x: jax.Array, face: Face, scale: jax.Array, first: jax.Array
+    ) -> jax.Array:
+        """Stop entries at the edge of the face, and let the others make up for them.
+
+        Cutting them off alone would spoil a step that relies on correlated entries to cancel.
+        """
+        xp = namespace(x)
+
+        def crossing(direction: jax.Array, free: jax.Array) -> jax.Array:
+            return free & (face.project(x + direction) != x + direction)
+
+        def again(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            rounds, direction, free, best = carry
+            free = free & ~crossing(direction, free)
+            cut = xp.where(free, 0, face.project(x + direction) - x)
+            gradient = free * (face.gradient + self.preconditioner.times(shape, cut) / scale)
+            # Twice the rounding, so that x + direction cannot fall just short of the edge.
+            edge = cut * (1 + 2 * np.finfo(x.dtype).eps)
+            direction = edge + self._within(shape, free)._newton(shape, gradient, scale, free)
+            descends = (face.project(x + direction) - x) @ face.gradient < 0
+            return rounds + 1, direction, free, select(descends, direction, best)
+
+        most = _ROUNDS if shape.dense else 1
+        start = xp.int32(0), first, face.free, first
+        return while_loop(lambda c: (c[0] < most) & crossing(c[1], c[2]).any(), again, start)[3]

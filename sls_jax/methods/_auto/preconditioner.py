@@ -1,23 +1,41 @@
-"""The Hessian up to a factor: B = C + ν·diag(C) + λ·I, with C the gradients' covariance.
+"""The Hessian up to a factor: B = C + ν·diag(C) + diag(λ), with C the gradients' covariance.
 
-No fixed damping suits both unscaled columns and rare features, so ν and λ are fitted to the run's
+Each parameter's gradient is measured in a unit of its own, so rescaling one changes nothing.
+No fixed damping suits both collinear columns and rare features, so ν and λ are fitted to the run's
 own secant pairs, by multiplicative steps on sᵀBs + yᵀB⁻¹y. That is least when Bs is along y.
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from sls_jax._core.backend import cholesky, head, namespace, padded, solve_lower
 from sls_jax.methods._auto.sketch import Sketch
 
-_BLOCK = 256  # rows of the sketch in one matrix product
-_MAX_DENSE = 1024
-_DRIFT = 2  # damping hides the directions that would show it needless, so it must prove itself
-_EXACT = lax.Precision.HIGHEST  # accelerators would otherwise round a Gram matrix out of shape
+_MAX_DENSE = 1024  # above this, a factorisation of C takes longer than the passes that it saves
+K = dict(  # noqa: C408
+    new=1,
+    keep=0,
+    iso=0,
+    lo=0,
+    bb=0.01,
+    k3=4,
+    c3=3,
+    drift=2,
+    own=0.5,
+    mem=0.5,
+    prior=1,
+    nu=0.1,
+    lam=0.1,
+    g=10,
+    old=0.5,
+    cap=0.1,
+    decay=1.0,
+    clip=10.0,
+    floor=8,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,9 +43,7 @@ class Shape:
     """The static sizes. C is a matrix if it is small, and is otherwise kept as its sketch."""
 
     size: int
-    block: int
-    blocks: int
-    dense: bool
+    rows: int
 
     @staticmethod
     def rows_for(size: int, entries: int) -> int:
@@ -37,148 +53,161 @@ class Shape:
 
     @classmethod
     def fit(cls, size: int, entries: int, groups: int, chunks: int) -> "Shape":
-        slots = max(1, min(cls.rows_for(size, entries) // groups, chunks))
-        per_block = max(1, min(_BLOCK // groups, slots))
-        block, blocks = per_block * groups, slots // per_block
-        return cls(size, block, blocks, dense=size <= min(_MAX_DENSE, block * blocks))
+        return cls(size, groups * max(1, min(cls.rows_for(size, entries) // groups, chunks)))
 
     @property
-    def rows(self) -> int:
-        return self.block * self.blocks
+    def dense(self) -> bool:
+        return self.size <= min(_MAX_DENSE, self.rows)
 
 
 class Preconditioner(NamedTuple):
-    """Gradients are measured in `unit`, so that their squares stay in range."""
+    """Everything is in units of `peak`, so that squares stay in range."""
 
+    peak: jax.Array  # the largest entry of any bucket so far, for each parameter
     covariance: jax.Array  # C if the shape is dense, else R with C = RᵀR
+    filled: jax.Array  # rows of the sketch
     variances: jax.Array  # diag(C)
-    ridge: jax.Array  # the diagonal that damping adds
+    relative: jax.Array  # ν
+    absolute: jax.Array  # λ
     factor: jax.Array  # Cholesky's, of B with a unit diagonal, or of I + R·ridge⁻¹·Rᵀ
-    damping: jax.Array  # ν and λ
-    evidence: jax.Array  # what the pairs since the last refresh say about them
-    unit: jax.Array  # zero before the first refresh
+    evidence: jax.Array  # s² and (B⁻¹y)², over the pairs since the last refresh
 
     @classmethod
-    def empty(cls, shape: Shape, dtype: jnp.dtype) -> "Preconditioner":
-        rank = shape.size if shape.dense else shape.rows
-        shapes = (rank, shape.size), shape.size, shape.size, (rank, rank), 2, (2, 3), ()
-        return cls(*(jnp.zeros(shape, dtype) for shape in shapes))
+    def empty(cls, shape: Shape, x: jax.Array) -> "Preconditioner":
+        xp, size = namespace(x), shape.size
+        rank = size if shape.dense else shape.rows
+        shapes = size, (rank, size), (), size, (), size, (rank, rank), (2, 1 + size)
+        zeros = cls(*(xp.zeros(shape, x.dtype) for shape in shapes))
+        return zeros._replace(filled=xp.int32(0))
+
+    @property
+    def unit(self) -> jax.Array:
+        return namespace(self.peak).where(self.peak > 0, self.peak, 1)
+
+    @property
+    def ridge(self) -> jax.Array:
+        return self.relative * self.variances + self.absolute
 
     @property
     def diagonal(self) -> jax.Array:
         return self.variances + self.ridge
 
-    def solve(self, shape: Shape, vectors: jax.Array) -> jax.Array:
-        """B⁻¹ times each row."""
+    def solve(self, shape: Shape, vector: jax.Array, free: Any = True) -> jax.Array:
+        """B⁻¹ times a vector, or that of B's `free` block if it was `factorised` so."""
 
         def by_factor(right: jax.Array) -> jax.Array:
-            return jax.scipy.linalg.cho_solve((self.factor, True), right.T).T
+            return solve_lower(self.factor, solve_lower(self.factor, right), transposed=True)
 
+        xp, unit = namespace(vector), self.unit
         if shape.dense:
-            scale = lax.rsqrt(self.diagonal)[None]
-            return scale * by_factor(scale * vectors)
-        ridge = self.ridge[None]
-        weights = by_factor(jnp.dot(self.covariance, (vectors / ridge).T, precision=_EXACT).T)
-        return (vectors - jnp.dot(weights, self.covariance, precision=_EXACT)) / ridge
+            scale = free / xp.sqrt(self.diagonal)
+            return scale * by_factor(scale * (vector / unit)) / unit
+        rows, inverse = head(self.covariance, self.filled), free / self.ridge
+        vector = vector / unit
+        return (vector - by_factor(rows @ (inverse * vector)) @ rows) * inverse / unit
+
+    def times(self, shape: Shape, vector: jax.Array) -> jax.Array:
+        """B times a vector."""
+        vector, rows = self.unit * vector, self.covariance
+        product = rows @ vector if shape.dense else (rows @ vector) @ rows
+        return self.unit * (product + self.ridge * vector)
 
     def informed(self, shape: Shape, step: jax.Array, solved: jax.Array) -> "Preconditioner":
-        """Take note of how s and B⁻¹y weigh the three terms of B. A zero step is ignored."""
-        both = jnp.stack([step, solved])
-        both /= jnp.max(abs(both), 1, keepdims=True)
+        """Take note of how s and B⁻¹y weigh the terms of B. A zero step is ignored."""
+        xp = namespace(step)
+        both = xp.stack([step, solved]) * self.unit[None]
+        both /= abs(both).max(1, keepdims=True)
+        products = both @ (self.covariance if shape.dense else head(self.covariance, self.filled).T)
+        by_covariance = xp.sum(products * (both if shape.dense else products), 1, keepdims=True)
+        terms = xp.concatenate([by_covariance, both**2], 1)
+        terms /= by_covariance + (both**2 @ self.ridge)[:, None]
+        return self._replace(evidence=self.evidence + xp.where(xp.isfinite(terms.sum()), terms, 0))
+
+    def refreshed(self, shape: Shape, sketch: Sketch) -> "Preconditioner":
+        """With C from a new sketch. It is of no use until it is `factorised`."""
+        xp, first = namespace(self.peak), self.filled == 0
+        rows = sketch.centred()
+        largest = xp.maximum(xp.maximum(rows.max(0), -rows.min(0)), abs(sketch.gradient))
+        z = (rows / xp.where(largest > 0, largest, 1)[None]) ** 2
+        m2, m4 = z.sum(0), xp.einsum("ij,ij->j", z, z)
+        n = sketch.examples
+        F = sketch.filled.astype(n.dtype)
+        u2 = xp.maximum(m4 / m2 - K["k3"] * m2 / F, 0) + K["c3"] * m2 / n
+        largest = xp.maximum(largest * xp.sqrt(xp.where(m2 > 0, u2, 0)), abs(sketch.gradient))
+        peak = xp.maximum(K["decay"] * self.peak, largest)
+        if K["iso"] == 1:
+            peak = 0 * peak + 1
+        if K["iso"] == 2:
+            peak = np.maximum(peak, K["lo"])
+        if K["iso"] == 3:
+            peak = np.minimum(peak, K["lo"])
+        new = self._replace(peak=peak, filled=sketch.filled)
+        rows *= (sketch.weight / new.unit)[None]
+        kept = xp.where(self.peak > 0, self.peak / new.unit, 0)
         if shape.dense:
-            parts = [both * (both @ self.covariance), both**2 * self.variances[None], both**2]
-            terms = jnp.stack(parts, 1) @ jnp.ones(shape.size, both.dtype)
+            covariance = rows.T @ rows
+            old = K["old"]
+            covariance = xp.where(
+                first,
+                covariance,
+                (1 - old) * covariance + old * self.covariance * kept[:, None] * kept[None],
+            )
+            variances = xp.diagonal(covariance)
         else:
-            by_covariance = jnp.sum((self.covariance @ both.T) ** 2, 0)
-            terms = jnp.stack([by_covariance, both**2 @ self.variances, jnp.sum(both**2, 1)], 1)
-        terms /= (terms @ jnp.append(1, self.damping))[:, None]
-        return self._replace(
-            evidence=self.evidence + jnp.where(jnp.isfinite(terms.sum()), terms, 0)
-        )
-
-    def undamped(self, when: jax.Array) -> "Preconditioner":
-        """With no damping to speak of at the next refresh. The fit restores what is needed."""
-        least = jnp.min(jnp.where(self.variances > 0, self.variances, jnp.inf))
-        lowest = jnp.append(0, jnp.finfo(least.dtype).eps * least)
-        return self._replace(
-            damping=jnp.where(when, jnp.minimum(lowest, self.damping), self.damping)
-        )
-
-    def refreshed(self, shape: Shape, sketch: Sketch, renew: jax.Array) -> "Preconditioner":
-        """Refit the damping and factorise again, with C from the sketch if `renew`.
-
-        Only a dense C can be kept, for only it is cheap enough to refactorise for the damping.
-        """
-        first = self.unit == 0
-        largest = jnp.max(abs(sketch.gradient))
-        unit = jnp.where(first, jnp.where(largest > 0, largest, 1), self.unit)
-        rows, blocks = sketch.rows(unit), -(-sketch.filled // shape.block)
-        if shape.dense:
-            found = _column_products(shape, rows, blocks)
-            found = jnp.where(first, found, (self.covariance + found) / 2)
-            covariance = jnp.where(renew, found, self.covariance)
-            variances = jnp.diagonal(covariance)
-        else:
-            covariance = rows
-            variances = jnp.sum(rows**2, 0)
-
-        damping = self._fitted_damping(shape, variances, sketch.filled, sketch.gradient / unit)
-        ridge = damping[0] * variances + damping[1]
-        if shape.dense:
-            scale = lax.rsqrt(variances + ridge)
-            identity = jnp.eye(shape.size, dtype=rows.dtype)
-            matrix = (covariance + identity * ridge[None]) * scale[:, None] * scale[None]
-        else:
-            identity = jnp.eye(shape.rows, dtype=rows.dtype)
-            matrix = identity + _row_products(shape, rows, 1 / ridge, blocks)
-        factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
-        # Should round-off defeat the factorisation, a diagonal serves until the next one.
-        diagonal_only = identity if shape.dense else identity * 1e18
-        factor = jnp.where(jnp.isfinite(factor[-1, -1]), factor, diagonal_only)
-        evidence = jnp.zeros_like(self.evidence)
-        return Preconditioner(covariance, variances, ridge, factor, damping, evidence, unit)
-
-    def _fitted_damping(
-        self, shape: Shape, variances: jax.Array, rows: jax.Array, gradient: jax.Array
-    ) -> jax.Array:
-        eps = jnp.finfo(variances.dtype).eps
-        ratios = self.evidence[1] / self.evidence[0]
-        change = jnp.clip(ratios[1:] / ratios[0], 0.01, 100) / _DRIFT
-        fitted = self.damping * jnp.where(jnp.isnan(change), 1, change)
+            covariance = padded(rows, self.covariance.shape)
+            variances = xp.einsum("ij,ij->j", rows, rows)
         # Far from a minimum the gradient dwarfs its spread, and C says little. Begin close to plain
         # gradient descent then, which also keeps a nonconvex fit in the basin where it starts.
-        initial = jnp.append(
-            0.1, 0.1 * jnp.mean(jnp.sqrt(variances)) ** 2 + 10 * gradient @ gradient
+        gradient = sketch.gradient / new.unit
+        initial = K["lam"] * xp.mean(xp.sqrt(variances)) ** 2 + K["g"] * gradient @ gradient
+        return new._replace(
+            covariance=covariance,
+            variances=variances,
+            relative=xp.where(first, K["nu"], self.relative),
+            absolute=xp.where(
+                first,
+                initial,
+                xp.where((self.peak == 0) & (peak > 0), self.absolute * K["new"], self.absolute)
+                * xp.where(self.peak > 0, xp.maximum(kept, 1e-3) ** K["keep"], 1),
+            ),
         )
-        relative, absolute = jnp.where(self.unit == 0, initial, fitted)
+
+    def refitted(self, shape: Shape) -> "Preconditioner":
+        """With the damping that the evidence asks for. It is of no use until it is `factorised`."""
+        xp, eps = namespace(self.peak), np.finfo(self.peak.dtype).eps
+
+        def change(weights: jax.Array) -> jax.Array:
+            by_step, by_change = self.evidence[:, 1:] @ weights / self.evidence[:, 0]
+            ratio = xp.minimum(xp.maximum(by_change / by_step, 0.01), 100) / K["drift"]
+            return xp.where(xp.isnan(ratio), 1, ratio)
+
+        by_step, by_change = self.evidence[:, 1:] * self.absolute[None]
+        common = by_change.sum() / by_step.sum()
+        prior = K["prior"] * by_change.mean() + K["mem"] * by_change.sum() * 0
+        own = (by_change + prior) / (common * by_step + prior)
+        own = xp.clip(own ** K["own"], 1 / K["clip"], K["clip"])
+        absolute = self.absolute * change(self.absolute) * xp.where(xp.isnan(own), 1, own)
         # ν makes up for the sketch's noise. More would hide flat directions, less would let
         # round-off make B indefinite.
-        relative = jnp.minimum(relative, 0.1 * shape.size / rows.astype(variances.dtype))
-        relative = jnp.maximum(relative, min(8 * eps * shape.size, 1))
-        return jnp.stack([relative, jnp.clip(absolute, eps**4, eps**-2)])
+        relative = self.relative * change(self.variances)
+        relative = xp.minimum(relative, K["cap"] * shape.size / self.filled.astype(eps.dtype))
+        relative = xp.maximum(relative, min(K["floor"] * eps * shape.size, 1))
+        absolute = xp.clip(absolute, eps**4, eps**-2)
+        return self._replace(relative=relative, absolute=absolute, evidence=0 * self.evidence)
 
-
-def _column_products(shape: Shape, rows: jax.Array, blocks: jax.Array) -> jax.Array:
-    """RᵀR over the first blocks of rows, so that a small sample costs little."""
-
-    def add(index: jax.Array, total: jax.Array) -> jax.Array:
-        block = lax.dynamic_slice_in_dim(rows, index * shape.block, shape.block)
-        return total + jnp.dot(block.T, block, precision=_EXACT)
-
-    return lax.fori_loop(0, blocks, add, jnp.zeros((shape.size, shape.size), rows.dtype))
-
-
-def _row_products(
-    shape: Shape, rows: jax.Array, weights: jax.Array, blocks: jax.Array
-) -> jax.Array:
-    """The lower triangle of R·diag(weights)·Rᵀ over the first blocks of rows."""
-    down, across = (jnp.asarray(i * shape.block, jnp.int32) for i in np.tril_indices(shape.blocks))
-
-    def fill(index: jax.Array, matrix: jax.Array) -> jax.Array:
-        corner = down[index], across[index]
-        left, right = (lax.dynamic_slice_in_dim(rows, start, shape.block) for start in corner)
-        product = jnp.dot(left * weights[None], right.T, precision=_EXACT)
-        return lax.dynamic_update_slice(matrix, product, corner)
-
-    empty = jnp.zeros((shape.rows, shape.rows), rows.dtype)
-    return lax.fori_loop(0, blocks * (blocks + 1) // 2, fill, empty)
+    def factorised(self, shape: Shape, free: Any = True) -> "Preconditioner":
+        xp = namespace(self.peak)
+        if shape.dense:
+            scale = free / xp.sqrt(self.diagonal)
+            identity = xp.eye(shape.size, dtype=scale.dtype)
+            matrix = xp.where(identity > 0, 1, self.covariance * scale[:, None] * scale[None])
+        else:
+            rows = head(self.covariance, self.filled) * (free / xp.sqrt(self.ridge))[None]
+            identity = xp.eye(len(rows), dtype=rows.dtype)
+            matrix = identity + rows @ rows.T
+        factor = cholesky(matrix)
+        # Should round-off defeat the factorisation, a diagonal serves until the next one.
+        factor = xp.where(
+            xp.isfinite(factor[-1, -1]), factor, identity * (1 if shape.dense else 1e18)
+        )
+        return self._replace(factor=padded(factor, self.factor.shape))

@@ -9,35 +9,59 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from sls_jax._core.backend import head, namespace
 from sls_jax._objective.mean_loss import Objective, Sample
 from sls_jax._objective.sources import Chunk
-
-_Buckets = tuple[jax.Array, ...]
 
 
 class Sketch(NamedTuple):
     examples: jax.Array
     value: jax.Array
+    value_spread: jax.Array  # the standard deviation of one example's loss
     gradient: jax.Array
     sizes: jax.Array  # of the buckets, of which the first `filled` are in use
     sums: jax.Array
     filled: jax.Array
 
-    def rows(self, unit: jax.Array) -> jax.Array:
-        """R / unit."""
-        degrees = self.examples * jnp.maximum(self.filled - 1, 1) / self.filled
-        return (self.sums - self.sizes[:, None] * self.gradient[None]) / (unit * jnp.sqrt(degrees))
+    def centred(self) -> jax.Array:
+        """The buckets less their share of the gradient. R is these times `weight`."""
+        return self.sums - self.sizes[:, None] * self.gradient[None]
+
+    @property
+    def weight(self) -> jax.Array:
+        xp, filled = namespace(self.examples), self.filled.astype(self.examples.dtype)
+        return xp.sqrt(filled / xp.maximum(filled - 1, 1) / self.examples)
 
 
 def sweep(objective: Objective, x: jax.Array, sample: Sample, buckets: int) -> Sketch:
     """`buckets` must be a multiple of the groups in a chunk."""
-    groups = objective.chunking.groups
-    slots = buckets // groups
+    xp, groups = namespace(x), objective.chunking.groups
+    limits = xp.array([sample.start, sample.stop], np.int32)
+    found = objective.call(_bucket_sums, x, limits, slots=buckets // groups)
+    filled = xp.minimum(buckets, groups * xp.minimum(buckets, limits[1] - limits[0]))
+    scalars, sums = (head(part.reshape(buckets, -1), filled) for part in found)
+    sizes, values = scalars.T
+    examples = sizes.sum()
+    value, gradient = values.sum() / examples, xp.ones_like(sizes) @ sums / examples
+    found = Sketch(examples, value, value, gradient, sizes, sums, filled)
+    return found._replace(value_spread=found.weight * norm(values - sizes * value))
 
-    def add(so_far: _Buckets, index: jax.Array, chunk: Chunk) -> _Buckets:
-        slot = (index - sample.start).astype(jnp.uint32) % slots
+
+def norm(vector: jax.Array) -> jax.Array:
+    """The Euclidean norm, even if squares would overflow or underflow."""
+    xp, largest = namespace(vector), abs(vector).max(initial=0)
+    vector = vector / xp.where(largest > 0, largest, 1)
+    return largest * xp.sqrt(vector @ vector)
+
+
+def _bucket_sums(
+    objective: Objective, x: jax.Array, limits: jax.Array, slots: int
+) -> tuple[jax.Array, ...]:
+    def add(so_far: tuple[jax.Array, ...], index: jax.Array, chunk: Chunk) -> tuple[jax.Array, ...]:
+        slot = (index - limits[0]).astype(jnp.uint32) % slots
         sizes, values, gradients = objective.group_sums(x, chunk)
         return jax.tree.map(
             lambda total, more: lax.dynamic_update_index_in_dim(total, total[slot] + more, slot, 0),
@@ -45,10 +69,6 @@ def sweep(objective: Objective, x: jax.Array, sample: Sample, buckets: int) -> S
             (jnp.stack([sizes, values], 1), gradients),
         )
 
+    groups = objective.chunking.groups
     empty = tuple(jnp.zeros((slots, groups, width), x.dtype) for width in (2, len(x)))
-    scalars, sums = objective.total(objective.sweep(add, empty, sample))
-    scalars, sums = scalars.reshape(buckets, 2), sums.reshape(buckets, -1)
-    examples, total = scalars.sum(0)
-    filled = groups * jnp.minimum(slots, sample.stop - sample.start)
-    gradient = jnp.ones(buckets, x.dtype) @ sums / examples
-    return Sketch(examples, total / examples, gradient, scalars[:, 0], sums, filled)
+    return objective.total(objective.sweep(add, empty, Sample(limits[0], limits[1])))

@@ -1,0 +1,88 @@
+"""One text for two machines: the same code runs traced by JAX, or at once on NumPy arrays.
+
+`minimize` runs its controller on NumPy, which has nothing to compile. `solver` traces it.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from scipy.linalg import blas
+
+Output = TypeVar("Output")
+
+_HOST_TYPES = (np.ndarray, np.generic, bool, int, float)
+
+
+def namespace(*arrays: Any) -> Any:
+    """NumPy if no argument is JAX's, else `jax.numpy`."""
+    for array in arrays:
+        if not isinstance(array, _HOST_TYPES):
+            return jnp
+    return np
+
+
+def cond(condition: Any, yes: Callable[[], Output], no: Callable[[], Output]) -> Output:
+    if isinstance(condition, _HOST_TYPES):
+        return yes() if condition else no()
+    return lax.cond(condition, yes, no)
+
+
+def select(condition: Any, chosen: Output, otherwise: Output) -> Output:
+    """`where` on every leaf of a tree."""
+    if isinstance(condition, _HOST_TYPES):
+        return chosen if condition else otherwise
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
+
+
+def while_loop(
+    going: Callable[[Output], Any], body: Callable[[Output], Output], carry: Output
+) -> Output:
+    if namespace(*jax.tree.leaves(carry)) is jnp:
+        return lax.while_loop(going, body, carry)
+    while going(carry):
+        carry = body(carry)
+    return carry
+
+
+def with_row(array: Any, index: Any, row: Any) -> Any:
+    if namespace(array, index, row) is jnp:
+        return jnp.asarray(array).at[index].set(row)
+    array = array.copy()
+    array[index] = row
+    return array
+
+
+def head(array: Any, count: Any) -> Any:
+    """The first rows, if the rest are zero. A trace has static shapes, so it keeps them all."""
+    return array[: int(count)] if namespace(array, count) is np else array
+
+
+def padded(array: Any, shape: tuple[int, ...]) -> Any:
+    """Undo `head`."""
+    if array.shape == shape:
+        return array
+    whole = np.zeros(shape, array.dtype)
+    whole[tuple(map(slice, array.shape))] = array
+    return whole
+
+
+def cholesky(matrix: Any) -> Any:
+    """The lower factor, or NaN if there is none."""
+    if namespace(matrix) is jnp:
+        return lax.linalg.cholesky(matrix, symmetrize_input=False)
+    try:
+        return np.linalg.cholesky(matrix)
+    except np.linalg.LinAlgError:
+        return np.full_like(matrix, np.nan)
+
+
+def solve_lower(factor: Any, vector: Any, transposed: bool = False) -> Any:
+    """L⁻¹v or L⁻ᵀv. On the host, only as much of L is used as `vector` is long."""
+    if namespace(factor, vector) is jnp:
+        return jax.scipy.linalg.solve_triangular(factor, vector, int(transposed), lower=True)
+    solve = blas.dtrsv if factor.dtype == np.float64 else blas.strsv
+    return solve(factor[: len(vector), : len(vector)].T, vector, trans=int(not transposed))

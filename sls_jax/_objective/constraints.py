@@ -1,0 +1,115 @@
+"""Bounds and the L1 penalty, on the flat vector. Both are handled by projecting a trial."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sls_jax._core.backend import namespace
+from sls_jax._core.types import PyTree
+from sls_jax._objective.flatten import Layout
+
+
+class Face(NamedTuple):
+    """The box around a point in which the penalised loss is smooth."""
+
+    lower: jax.Array
+    upper: jax.Array
+    gradient: jax.Array  # of the penalised loss in this box, and zero for entries that are held
+    free: jax.Array
+
+    def project(self, x: jax.Array) -> jax.Array:
+        return namespace(x).clip(x, self.lower, self.upper)
+
+
+class Constraints(NamedTuple):
+    lower: jax.Array
+    upper: jax.Array
+    l1: jax.Array
+
+    @classmethod
+    def of(cls, layout: Layout, bounds: Any, l1: PyTree) -> "Constraints | None":
+        """From the arguments of `minimize`. Values that are traced cannot be checked."""
+        if bounds is None and l1 is None:
+            return None
+        if any(leaf.dtype.kind == "c" for leaf in layout.leaves):
+            raise TypeError("bounds and l1 need real parameters. Split complex ones in two.")
+        if bounds is not None and not (isinstance(bounds, tuple | list) and len(bounds) == 2):
+            raise TypeError(
+                "bounds must be a pair (lower, upper), each None, a number, or a tree like params."
+            )
+        lower, upper = (None, None) if bounds is None else bounds
+        found = cls(
+            _vector("The lower bound", layout, lower, -np.inf, towards=np.inf),
+            _vector("The upper bound", layout, upper, np.inf, towards=-np.inf),
+            _vector("l1", layout, l1, 0.0),
+        )
+        if namespace(*found) is np:
+            # Rounded inwards, equal bounds may have crossed by one step.
+            crossed = ~(np.nextafter(found.lower, -np.inf) <= found.upper)
+            _refuse(layout, crossed, "The lower bound is above the upper bound, or one is NaN, for")
+            _refuse(
+                layout,
+                ~(np.isfinite(found.l1) & (found.l1 >= 0)),
+                "l1 is negative or not finite for",
+            )
+        return found
+
+    def require_inside(self, layout: Layout, x: np.ndarray) -> None:
+        """A start on a bound may have been rounded to just outside it. `project` mends that."""
+        below, above = np.nextafter(self.lower, -np.inf), np.nextafter(self.upper, np.inf)
+        _refuse(layout, (x < below) | (x > above), "The start is outside the bounds for")
+
+    def project(self, x: jax.Array) -> jax.Array:
+        return namespace(x, self.lower).clip(x, self.lower, self.upper)
+
+    def penalty(self, x: jax.Array) -> jax.Array:
+        return self.l1 @ abs(x)
+
+    def face(self, x: jax.Array, gradient: jax.Array) -> Face:
+        """An entry at a bound, or at zero under the penalty, is free only if leaving descends."""
+        xp = namespace(x)
+        side = xp.where(x == 0, -xp.sign(gradient), xp.sign(x))
+        slope, kinked = gradient + side * self.l1, self.l1 > 0
+        lower = xp.where(kinked & (side >= 0), xp.maximum(self.lower, 0), self.lower)
+        upper = xp.where(kinked & (side <= 0), xp.minimum(self.upper, 0), self.upper)
+        held = ((x <= lower) & (slope >= 0)) | ((x >= upper) & (slope <= 0))
+        return Face(
+            xp.where(held, x, lower), xp.where(held, x, upper), xp.where(held, 0, slope), ~held
+        )
+
+
+def _vector(
+    name: str, layout: Layout, prefix: PyTree, default: float, towards: float | None = None
+) -> jax.Array:
+    """A prefix of the parameters' tree as a vector, rounded to their dtypes `towards` a side."""
+
+    def spread(value: Any, like: jax.ShapeDtypeStruct) -> Any:
+        xp = jnp if isinstance(value, jax.core.Tracer) else np
+        value = xp.broadcast_to(xp.asarray(default if value is None else value), like.shape)
+        with np.errstate(over="ignore"):
+            rounded = value.astype(like.dtype)
+        if towards is None:
+            return rounded
+        outside = rounded < value if towards > 0 else rounded > value
+        return xp.where(outside, xp.nextafter(rounded, xp.full_like(rounded, towards)), rounded)
+
+    def over(value: Any, subtree: PyTree) -> PyTree:
+        return jax.tree.map(lambda like: spread(value, like), subtree)
+
+    shapes = layout.structure.unflatten(layout.leaves)
+    try:
+        if isinstance(shapes, jax.ShapeDtypeStruct):  # a list then stands for an array
+            return layout.flatten(spread(prefix, shapes))
+        return layout.flatten(jax.tree.map(over, prefix, shapes, is_leaf=lambda node: node is None))
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{name} does not match params ({error}). Give None, a number, or a tree like params "
+            "with None, a number or an array in place of any part."
+        ) from None
+
+
+def _refuse(layout: Layout, wrong: np.ndarray, message: str) -> None:
+    if wrong.any():
+        raise ValueError(f"{message} {layout.names(wrong)}. Correct it, or leave it out.")

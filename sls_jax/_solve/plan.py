@@ -1,0 +1,209 @@
+"""What `minimize` and `solver` share: how a problem is set up, and one move within the budget."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from sls_jax._core.backend import namespace
+from sls_jax._core.checks import require_between
+from sls_jax._core.result import Status
+from sls_jax._core.types import PyTree
+from sls_jax._objective import loss_checks, placement, user_data
+from sls_jax._objective.chunks import MAX_SAMPLE, Chunking
+from sls_jax._objective.constraints import Constraints
+from sls_jax._objective.flatten import Layout
+from sls_jax._objective.mean_loss import Loss, Objective
+from sls_jax._objective.sources import Source, Stream, as_key
+from sls_jax._solve.state import Progress
+from sls_jax.methods._base import Method
+
+_DEFAULT_PASSES = 10_000
+_DEFAULT_STREAM_SAMPLES = 10**9
+_STREAM_AS_ROWS = 2**14  # a stream's chunks are those of a data set of this size
+_MAX_INT = 2**31 - 1
+
+
+class Limits(NamedTuple):
+    tol: Any
+    budget: Any  # evaluations, as in `Progress.spent`
+
+
+class Inputs(NamedTuple):
+    """The arrays of a problem. New values of them compile nothing."""
+
+    source: Source
+    args: tuple[Any, ...]
+    constraints: Constraints | None = None
+
+
+def _chosen_precision() -> str:
+    return getattr(jax.config, "jax_default_matmul_precision") or "highest"  # noqa: B009
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What is fixed at compilation, besides shapes."""
+
+    loss: Loss
+    method: Method
+    layout: Layout
+    axis_name: Hashable | None = None
+    precision: str = dataclasses.field(default_factory=_chosen_precision)
+
+    def chunking(self, data: PyTree, args: tuple[Any, ...], shards: int = 1) -> Chunking:
+        size = user_data.length(data)
+        rows, groups = self._chunk_shape(user_data.example_of(data), args, size)
+        return self.method._chunking(
+            size // shards, max(2, rows // shards), max(2, groups // shards)
+        )
+
+    def open(self, data: Any, args: tuple[Any, ...], seed: np.ndarray) -> tuple[Source, object]:
+        """A source for data outside any trace, and what must stay alive while it is read."""
+        if callable(data):
+            return self.stream(data, args, seed), None
+        chunking = self.chunking(data, args, placement.count_shards(data))
+        return user_data.open_source(data, seed, chunking)
+
+    def stream(self, sample: Any, args: tuple[Any, ...], seed: Any) -> Stream:
+        words = jax.ShapeDtypeStruct((2,), np.uint32)
+        drawn = jax.eval_shape(lambda words: sample(as_key(words), 3), words)
+        if {leaf.shape[:1] for leaf in jax.tree.leaves(drawn)} != {(3,)}:
+            raise ValueError(
+                "A stream sample(key, n) must return arrays with a first axis of n, but for n = 3 "
+                f"it returned {jax.tree.map(jnp.shape, drawn)}."
+            )
+        rows, groups = self._chunk_shape(user_data.example_of(drawn), args, _STREAM_AS_ROWS)
+        groups = min(groups, rows)
+        group_size = rows // groups
+        chunking = Chunking(MAX_SAMPLE, MAX_SAMPLE // (groups * group_size), groups, group_size)
+        replica = 0 if self.axis_name is None else lax.axis_index(self.axis_name)
+        return Stream(namespace(replica).full(1, replica, np.int32), seed, chunking, sample)
+
+    def constraints(self, bounds: Any, l1: PyTree) -> Constraints | None:
+        found = Constraints.of(self.layout, bounds, l1)
+        if found is not None and not self.method._takes_constraints:
+            raise ValueError(
+                f'{type(self.method).__name__} cannot take bounds or l1. Use method="auto".'
+            )
+        return found
+
+    def objective(self, inputs: Inputs, on_host: bool = False) -> Objective:
+        source, args, constraints = inputs
+        return Objective(
+            self.loss,
+            self.layout,
+            source,
+            args,
+            self.axis_name,
+            self.precision,
+            constraints,
+            on_host,
+        )
+
+    def start(self, objective: Objective, params: PyTree) -> Progress:
+        x = self.layout.flatten(params)
+        x = x if objective.constraints is None else objective.constraints.project(x)
+        xp = namespace(x)
+        return Progress(
+            iterate=self.method._start(objective, x),
+            status=xp.int32(Status.RUNNING.code),
+            spent=xp.zeros(2, np.int32),
+            grad_norm=xp.zeros((), x.dtype),
+            sizes=xp.zeros(2, np.int32),
+            moves=xp.int32(0),
+            seed=objective.source.seed,
+            layout=self.layout,
+            size=objective.size if objective.finite else None,
+            memory_tag=self.method._memory_tag,
+        )
+
+    def rebuilt(self, objective: Objective, stored: Progress) -> Progress:
+        """The same run with new working memory, for one that another release stored."""
+        iterate = self.method._rebuilt(objective, stored.iterate, stored.sizes[0])
+        return stored.replace(iterate=iterate, memory_tag=self.method._memory_tag)
+
+    def move(
+        self, objective: Objective, now: Progress, limits: Limits
+    ) -> tuple[Progress, jax.Array]:
+        """Also says whether the move was a trial."""
+        xp, unit, key = namespace(now.iterate.x), now.unit, None
+        units, remainder = limits.budget - now.spent
+        room = xp.where(units < _MAX_INT // unit, units * unit + remainder, _MAX_INT - unit)
+        if not objective.on_host:
+            # A stream's fixed order uses the complement of the seed, so these keys stay apart.
+            key = as_key(now.seed + jnp.stack([now.moves, 1]).astype(jnp.uint32))
+        iterate, made = self.method._move(objective, now.iterate, key, room, limits.tol)
+
+        remainder = now.spent[1] + made.cost
+        after = now.replace(
+            iterate=iterate,
+            status=made.status,
+            spent=xp.array([now.spent[0] + remainder // unit, remainder % unit], np.int32),
+            grad_norm=made.grad_norm,
+            sizes=xp.where(
+                made.cost > 0,
+                xp.array([made.gradient_size, made.function_size], np.int32),
+                now.sizes,
+            ),
+            moves=now.moves + (made.status != Status.BUDGET.code),
+        )
+        return after, made.tried
+
+    def limits(
+        self, now: Progress, max_passes: float | None, max_samples: float | None, tol: float | None
+    ) -> Limits:
+        size, dtype = now.size, self.layout.dtype
+        budgets = [] if max_samples is None else [max_samples]
+        if max_passes is not None:
+            if size is None:
+                raise ValueError(
+                    "A stream has no passes to count. Set max_samples, not max_passes."
+                )
+            # The product may round to either side of a whole number of evaluations.
+            nearest = round(min(float(max_passes), _MAX_INT) * size)
+            budgets.append(nearest - (nearest / size > max_passes))
+        default = _DEFAULT_STREAM_SAMPLES if size is None else _DEFAULT_PASSES * size
+        budget = int(min(min(budgets, default=default), (_MAX_INT - 8) * now.unit))
+        tol = self.method._default_tol(size is not None, dtype) if tol is None else tol
+        return Limits(np.asarray(tol, dtype), np.array(divmod(budget, now.unit), np.int32))
+
+    def _chunk_shape(self, example: PyTree, args: tuple[Any, ...], size: int) -> tuple[int, int]:
+        rows, groups = self.method._chunk_shape(size, self.layout)
+        return min(rows, loss_checks.affordable_rows(self.loss, self.layout, example, args)), groups
+
+
+@dataclasses.dataclass(frozen=True)
+class _WithoutExample:
+    loss: Loss
+
+    def __call__(self, params: PyTree, example: Any, *args: Any) -> jax.Array:
+        return self.loss(params, *args)
+
+
+def prepared(
+    loss: Loss, data: Any, args: tuple[Any, ...], max_samples: float | None
+) -> tuple[Loss, Any, tuple[Any, ...]]:
+    """As `user_data.prepared`. No data at all is one example that the loss does not see."""
+    if data is None:
+        loss, data = _WithoutExample(loss), np.zeros(1, np.float32)
+    return user_data.prepared(loss, data, args, max_samples)
+
+
+def seed_of(key: Any) -> Any:
+    """The two words of a JAX key, old or new, or of an integer seed."""
+    if key is None or isinstance(key, int | np.integer):
+        return np.array(divmod(int(key or 0) % 2**64, 2**32), np.uint32)
+    return jax.random.key_data(key)[-2:]
+
+
+def check_limits(max_passes: float | None, max_samples: float | None, tol: float | None) -> None:
+    for name, budget in (("max_passes", max_passes), ("max_samples", max_samples)):
+        if budget is not None:
+            require_between(name, budget, 0, closed=True)
+    if tol:
+        require_between("tol", tol, 0)

@@ -1,0 +1,125 @@
+"""The evaluations that must confirm the model before a run ends, and what each of them shows.
+
+A probe is a step that is evaluated and not taken. The directions come from the latest sketch, with
+none of the model's damping and none of its pairs. Those that have nothing to look at are zero.
+
+| Probe     | Direction                                         | Finds                            |
+| TWINS     | Newton's, between columns that are nearly equal   | an offset, such as a year's      |
+| COLLINEAR | Newton's, where more columns nearly cancel        | a valley                         |
+| DIAGONAL  | the gradient over each parameter's variance       | a unit or a scale that is stale  |
+| ONWARDS   | further, for parameters whose gradient has faded  | a plateau, or separable classes  |
+| UNUSED    | aside, for parameters that never had a gradient   | that they have no effect         |
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from sls_jax._core.backend import namespace
+from sls_jax.methods._auto.collinear import Spectrum, twins
+from sls_jax.methods._auto.preconditioner import Preconditioner
+from sls_jax.methods._auto.sketch import Sketch, norm
+
+TWINS, COLLINEAR, DIAGONAL, ONWARDS, UNUSED = range(5)
+COUNT = 5
+
+_REACH = 8  # tolerances that a probe would gain if the loss were linear; a kink then shows
+_LOCAL = 0.1  # but it moves the examples' losses by no more than this share of their spread
+_FADED = 1e-3  # a gradient's size against its peak, beside that of the least faded parameter
+_ONWARDS = 16  # times the way that a parameter has come
+_COARSE = 100  # tolerances by which the estimate for single parameters may err
+
+
+class Columns(NamedTuple):
+    """The sketch R, with each column divided by its length."""
+
+    unit: jax.Array
+    spread: jax.Array  # those lengths: the standard deviation of one example's gradient
+
+    @classmethod
+    def of(cls, sketch: Sketch, free: Any) -> "Columns":
+        xp, rows = namespace(sketch.value), sketch.centred()
+        largest = xp.maximum(rows.max(0), -rows.min(0))
+        # The spread of a gradient that is the same for all examples is round-off.
+        noise = 8 * np.finfo(rows.dtype).eps * sketch.sizes.max() * abs(sketch.gradient)
+        varies = free & (largest > noise) & xp.isfinite(largest)
+        rows = xp.where(varies[None], rows / largest[None], 0)
+        lengths = xp.sqrt(xp.einsum("ij,ij->j", rows, rows))
+        spread = xp.where(varies, sketch.weight * lengths * largest, 0)
+        return cls(rows / xp.where(varies, lengths, 1)[None], spread)
+
+    def scatter(self, step: jax.Array) -> jax.Array:
+        """The standard deviation of the change that a step makes to one example's loss."""
+        return norm(self.unit @ (self.spread * step))
+
+
+def towards_a_lower_loss(
+    columns: Columns,
+    sketch: Sketch,
+    model: Preconditioner,
+    gradient: jax.Array,
+    scale: jax.Array,
+    allowed: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """The steps of TWINS, COLLINEAR and DIAGONAL, and the parameters that no step can resolve."""
+    xp, eps, varies = namespace(gradient), np.finfo(gradient.dtype).eps, columns.spread > 0
+    spread = xp.where(varies, columns.spread, model.unit * xp.sqrt(model.diagonal))
+    relative = gradient / spread
+
+    def sized(direction: jax.Array, needed: Any) -> jax.Array:
+        step = direction / -(direction @ relative) * (_REACH * allowed) / spread
+        most = xp.maximum(_LOCAL * sketch.value_spread, _REACH * allowed)
+        step *= xp.minimum(1, most / columns.scatter(step))
+        return xp.where(needed & xp.isfinite(step).all(), step, 0)
+
+    def hidden(spectrum: Spectrum, noise: float) -> jax.Array:
+        direction = spectrum.direction(relative, noise)
+        return sized(direction, -scale * (direction @ relative) > allowed)
+
+    # Rare features are often exact twins, which is harmless, so the common ones go first.
+    common = 1 / xp.maximum(abs(columns.unit).max(0), eps)
+    paired = Spectrum.of(columns.unit, xp.where(twins(columns.unit), common, 0))
+    steepest = Spectrum.of(columns.unit, xp.where(varies, abs(relative) + eps**2, 0))
+    # Among all columns, some cancel exactly but for the loss's round-off, as a softmax's do.
+    steps = hidden(paired, 2 * eps), hidden(steepest, 300 * eps), sized(-relative, True)
+    return xp.stack(steps), paired.beyond_dtype(gradient)
+
+
+def without_effect(
+    columns: Columns,
+    model: Preconditioner,
+    x: jax.Array,
+    origin: jax.Array,
+    gradient: jax.Array,
+    free: Any,
+) -> list[jax.Array]:
+    """The steps of ONWARDS and UNUSED."""
+    xp = namespace(x)
+    left = xp.where(model.peak > 0, xp.hypot(columns.spread, gradient) / model.unit, 0)
+    faded = left <= _FADED * left.max()
+    faded = free & xp.where((faded & (x != origin)).any(), faded, left.max() < _FADED)
+    unused = free & (model.peak == 0) & (gradient == 0)
+    return [
+        xp.where(faded, _ONWARDS * (x - origin), 0),
+        xp.where(unused, xp.where(x == 0, 1, -x / 2), 0),
+    ]
+
+
+def gain(
+    kind: jax.Array,
+    step: jax.Array,
+    gradient: jax.Array,
+    change: jax.Array,
+    spread: jax.Array,
+    scale: jax.Array,
+) -> jax.Array:
+    """What a probe shows is left to gain. `change` is that of the gradient over its step."""
+    xp, slope, curvature = namespace(step), step @ gradient, step @ change
+    along = xp.where(curvature > 0, slope / curvature * slope / 2, np.inf)
+    # Stiff parameters can mask a soft one in the sum, so each is also judged alone, by the larger
+    # of its variance and its measured curvature.
+    measured = xp.where(step * change > 0, gradient * step * (gradient / change), np.inf)
+    alone = xp.minimum(scale * (gradient / spread) ** 2, measured)
+    alone = xp.where((kind == DIAGONAL) & (spread > 0) & (step != 0), alone, 0)
+    return xp.maximum(xp.where(slope < 0, along, 0), alone.max() / 2 / _COARSE)

@@ -1,0 +1,121 @@
+"""The test of a trial: on the sample in hand and then, unless that is exact, on other examples."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from sls_jax._core import transition
+from sls_jax._core.backend import cond, namespace
+from sls_jax._core.transition import LinesearchState, Rule
+from sls_jax._objective.chunks import scramble
+from sls_jax._objective.mean_loss import Objective
+from sls_jax._objective.sources import Chunk
+
+# A quasi-Newton step of α = 1 keeps half of its linear prediction, so θ = ½ would reject half.
+RULE = Rule(init_alpha=1.0, max_alpha=1.0, theta=0.01, gamma=2.0)
+KEPT = 0.25  # the share of a decrease that fresh examples must confirm, or the sample grows
+LEAST_EXAMPLES = 256  # fewer do not give a standard error that can be trusted
+
+
+class Trial(NamedTuple):
+    """A step from x to `point`, as the sample in hand saw it."""
+
+    x: jax.Array
+    point: jax.Array
+    slope: jax.Array  # along the step divided by α, at x
+    end_slope: jax.Array  # and at `point`
+    change: jax.Array  # of the loss
+    slack: jax.Array  # its round-off
+
+
+class Verdict(NamedTuple):
+    success: jax.Array
+    change: jax.Array  # of the loss, on the examples that decided
+    outgrown: jax.Array  # the sample in hand no longer speaks for the rest
+    informative: jax.Array  # the trial's pair describes the curvature near x
+    chunks: jax.Array  # of fresh examples, each of which was evaluated twice
+
+    @classmethod
+    def none(cls, x: jax.Array) -> "Verdict":
+        xp = namespace(x)
+        return cls(
+            xp.bool_(False), xp.zeros((), x.dtype), xp.bool_(False), xp.bool_(False), xp.int32(0)
+        )
+
+
+def judge(
+    objective: Objective,
+    search: LinesearchState,
+    trial: Trial,
+    chunks: jax.Array,
+    room: jax.Array,
+    accuracy: float,
+) -> Verdict:
+    """`chunks` are in hand. The test's standard error is at most `accuracy` times δ²."""
+    xp, (x, point, slope, end_slope, change, slack) = namespace(trial.x), trial
+    # Where round-off hides the change, the slopes at both ends give it.
+    change = xp.where(abs(change) <= 2 * slack, search.alpha * (slope + end_slope) / 2, change)
+    passed = (slope < 0) & transition.sufficient_decrease(RULE, search, change, slope)
+    # On a parabola the factor is 2. Far above it, the trial has hit a wall such as exp's.
+    gentle = search.alpha * (end_slope - slope) <= 3 * (change - search.alpha * slope)
+    in_hand = Verdict(passed, change, xp.bool_(False), passed | gentle, xp.int32(0))
+    rest = objective.max_chunks - chunks
+
+    def on_fresh_examples() -> Verdict:
+        most = xp.minimum(chunks, rest)
+        shuffle = scramble(search.num_trials.astype(np.uint32), objective.source.seed) >> 1
+        first = chunks + shuffle.astype(np.int32) % (rest - most + 1)
+        most = xp.minimum(most, room // (2 * objective.examples(1)))
+        least = xp.minimum(most, -(-LEAST_EXAMPLES // objective.examples(1)))
+        # δ² can lag far above the decrease, and noise alone must not make the sample grow.
+        by_delta = accuracy * transition.delta_squared_for(RULE, search, slope)
+        errors = xp.array([by_delta, xp.minimum(by_delta, -change / 2)]) + slack
+        penalty = 0 * change
+        if objective.constraints is not None:
+            penalty = objective.constraints.penalty(point) - objective.constraints.penalty(x)
+        agreed = KEPT * change + slack
+        limits = xp.array([first, first + least, first + most], np.int32)
+        numbers = xp.array([-change, agreed - penalty, *errors], x.dtype)
+        fresh, precise, stop = objective.call(paired_change, xp.stack([x, point]), limits, numbers)
+        fresh = fresh + penalty
+        confirmed = transition.sufficient_decrease(RULE, search, fresh, slope, slack)
+        return Verdict(confirmed, fresh, ~((fresh <= agreed) & precise), passed, stop - first)
+
+    return cond(passed & (rest > 0), on_fresh_examples, lambda: in_hand)
+
+
+def paired_change(
+    objective: Objective, points: jax.Array, limits: jax.Array, numbers: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Estimate f(points[1]) − f(points[0]) chunk by chunk, until the standard error is small.
+
+    `limits` are the first chunk, and the earliest and latest end. `numbers` are a unit near the
+    change, which keeps squares in range, a threshold, and the errors allowed below and above it.
+    Returns the estimate, whether it became that accurate, and where it stopped.
+    """
+    unit, threshold, below, above = numbers
+
+    def measure(chunk: Chunk) -> jax.Array:
+        batch, present = chunk
+        before, after = jax.vmap(objective.losses, (0, None))(points, batch)
+        change = jnp.where(present, (after - before) / unit, 0)
+        return jnp.stack([present.astype(unit.dtype), change, change**2]) @ jnp.ones_like(change)
+
+    def rough(sums: jax.Array) -> jax.Array:
+        count, mean = sums[0], sums[1] / sums[0]
+        error = jnp.where(unit * mean <= threshold, below, above)
+        return sums[2] / count - mean**2 > (count - 1) * (error / unit) ** 2
+
+    def unfinished(carry: tuple[jax.Array, jax.Array]) -> jax.Array:
+        index, sums = carry
+        return (index < limits[2]) & ((index < limits[1]) | rough(sums))
+
+    def extend(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        index, sums = carry
+        return index + 1, sums + objective.total(objective.on_chunk(measure, index))
+
+    stop, sums = lax.while_loop(unfinished, extend, (limits[0], jnp.zeros(3, unit.dtype)))
+    return unit * sums[1] / sums[0], ~rough(sums), stop
