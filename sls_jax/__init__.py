@@ -9,24 +9,36 @@ from sls_jax._solve.covariance import Covariance, covariance
 from sls_jax._solve.minimize import minimize
 from sls_jax._solve.solver import solver
 from sls_jax._solve.state import SolverState
-from sls_jax._training.accumulating import AccumulatingLinesearchState, accumulating_linesearch
-from sls_jax._training.adam import AdamLinesearchState, adam_linesearch
-from sls_jax._training.averaging import eval_params
+from sls_jax._training.accumulating import (
+    AccumulatingLinesearchState,
+    Evidence,
+    accumulating_linesearch,
+)
+from sls_jax._training.adam import AdamLinesearchState, adam_linesearch, soap_linesearch
+from sls_jax._training.averaging import AverageState, eval_params
 from sls_jax._training.check_step import check_step
-from sls_jax._training.diagnose import diagnose
-from sls_jax._training.make_step import make_step
+from sls_jax._training.diagnose import Diagnosis, diagnose
+from sls_jax._training.make_step import StepInfo, make_step
+from sls_jax._training.rates import RateState
+from sls_jax._training.soap import SoapState, scale_by_soap
 from sls_jax._training.stochastic import StochasticLinesearchState, stochastic_linesearch
 from sls_jax._training.transformation import linesearch_state, scale_by_stochastic_linesearch
 
 __all__ = [
     "AccumulatingLinesearchState",
     "AdamLinesearchState",
+    "AverageState",
     "Covariance",
+    "Diagnosis",
+    "Evidence",
     "History",
     "LinesearchState",
+    "RateState",
     "Result",
+    "SoapState",
     "SolverState",
     "Status",
+    "StepInfo",
     "StochasticLinesearchState",
     "accumulating_linesearch",
     "adam_linesearch",
@@ -41,7 +53,9 @@ __all__ = [
     "metrics",
     "minimize",
     "problems",
+    "scale_by_soap",
     "scale_by_stochastic_linesearch",
+    "soap_linesearch",
     "solver",
     "stochastic_linesearch",
     "theory",

@@ -17,13 +17,17 @@ from sls_jax._core.checks import require_count
 from sls_jax._core.transition import LinesearchState, Rule
 from sls_jax._core.types import PyTree, Scalar
 from sls_jax._training import batch_trial, gradients
-from sls_jax._training.trial_inputs import trial_inputs
+from sls_jax._training.trial_inputs import trained_part, trial_inputs
 
-_THETA = 0.8
-_GROW, _SHRINK = 1.02, 1.1  # so that the batch grows by a few percent in a round at most
+_GROW, _SHRINK = 1.02, 1.1  # gentle, because the batch is proportional to α/δ²
+_LONG_STREAK = 48  # passes in a row, which chance gives once in thousands of rounds
+_SIGNAL = 25.0  # times δ² and the noise: a predicted decrease that shows the problem has changed
 _NOISE_SHARE = 0.5  # of δ², that gradient noise may add to the predicted decrease
-_SECOND_MOMENT, _NOISE_MEMORY = 0.999, 0.9
-_MOST_GAIN, _GAIN_PER_BATCH, _STEPS_PER_GAIN = 30.0, 3.0, 3.0  # the gain is 1 / (1 − momentum)
+_SECOND_MOMENT = 0.999  # Adam's: the preconditioner must change little within a round
+_NOISE_MEMORY = 0.9  # about ten batches, a few rounds at the start
+# The gain is 1 / (1 − momentum). It grows with the steps as in Nesterov's method, and with the
+# batch because it multiplies noise too. Without the limit it would ring for a whole short run.
+_MOST_GAIN, _GAIN_PER_BATCH, _STEPS_PER_GAIN = 30.0, 3.0, 3.0
 
 
 class Evidence(NamedTuple):
@@ -110,7 +114,7 @@ def accumulating_linesearch(
     if not isinstance(max_batches, jax.Array):
         require_count("max_batches", max_batches)
     rule = Rule(
-        init_alpha.real, max_alpha.real, theta=_THETA, gamma=_GROW, shrink=_SHRINK
+        init_alpha.real, max_alpha.real, theta=batch_trial.THETA, gamma=_GROW, shrink=_SHRINK
     ).checked()
     precondition = preconditioner or gradients.rms_preconditioner(_SECOND_MOMENT)
     mean = batch_trial.replica_mean(axis_name)
@@ -135,6 +139,9 @@ def accumulating_linesearch(
         updates: PyTree, state: AccumulatingLinesearchState, params: PyTree = None, **keywords: Any
     ) -> tuple[PyTree, AccumulatingLinesearchState]:
         value, grad, value_fn = trial_inputs(params, keywords)
+        updates, params, grad, value_fn = trained_part(
+            state.ascent, updates, params, grad, value_fn
+        )
         gradient, wide = gradients.widened(updates), gradients.widened(params)
         value, magnitude = mean(value), mean(gradients.mean_magnitude(gradient))
         gradient, unit = gradients.unitless(gradient, magnitude, state.gradient_unit)
@@ -148,18 +155,20 @@ def accumulating_linesearch(
         mean_ascent, _ = precondition.update(mean_gradient, second_moment, wide)
 
         search, fresh = state.linesearch, state.evidence.is_open
-        opening = ~fresh & (gathered >= state.batches_wanted)
+        # In the units of `grad`, which differ from those of `updates` after clipping.
+        to_loss = own_square / mean(trees.inner(own_ascent, gradient))
+        to_loss = jnp.where(jnp.isfinite(to_loss), to_loss, unit)
+        mean_square = to_loss * mean(trees.inner(mean_ascent, mean_gradient))
+        doubt = share * jnp.maximum(state.gradient_noise, own_square)
+        evident = mean_square > _SIGNAL * jnp.maximum(search.delta_squared / search.alpha, doubt)
+        opening = ~fresh & ((gathered >= state.batches_wanted) | evident)
         ascent = trees.select(opening, mean_ascent, state.ascent)
 
         def weigh() -> tuple[Evidence, jax.Array]:
-            # In the units of `grad`, which differ from those of `updates` after clipping.
-            to_loss = own_square / mean(trees.inner(own_ascent, gradient))
-            to_loss = jnp.where(jnp.isfinite(to_loss), to_loss, unit)
-            slope = -to_loss * mean(trees.inner(ascent, mean_gradient))
             _, rest = batch_trial.change(search.alpha, ascent, params, value, grad, value_fn, mean)
             variance = own_square - mean(trees.inner(ascent, grad))
             noise = optax.incremental_update(variance, state.gradient_noise, 1 - _NOISE_MEMORY)
-            evidence = _with_batch(state.evidence, slope, rest / search.alpha)
+            evidence = _with_batch(state.evidence, -mean_square, rest / search.alpha)
             return evidence, jnp.where(fresh, noise, state.gradient_noise)
 
         evidence, noise = trees.when(opening | fresh, weigh, (state.evidence, state.gradient_noise))
@@ -208,14 +217,18 @@ def _decide(
     curvature = evidence.curvature_sum / count
     squared_error = (evidence.curvature_squares / count - curvature**2) / (count - 1)
     predicted = -search.alpha * evidence.slope
-    vague = squared_error > ((1 - rule.theta) * search.delta_squared / predicted) ** 2
+    # δ² climbs by only γ a round, so it jumps when the problem has changed.
+    awake = jnp.clip(jnp.nan_to_num(predicted / _SIGNAL), search.delta_squared, transition.CEILING)
+    vague = squared_error > ((1 - rule.theta) * awake / predicted) ** 2
     decided = (evidence.num_fresh >= 2) & ~(vague & (evidence.num_fresh < wanted))
 
     # A fresh batch's own slope is a control variate, which leaves its curvature. Where the loss
     # turns linear that says nothing, so the batch that chose the direction must agree.
     change = predicted * (jnp.maximum(curvature, evidence.own_curvature) - 1)
     passed = transition.sufficient_decrease(rule, search, change, evidence.slope)
-    after = batch_trial.advance(rule, search, evidence.slope, passed, decided)
+    rule = rule._replace(gamma=jnp.where(search.streak >= _LONG_STREAK, 2.0, rule.gamma))
+    woken = search._replace(delta_squared=awake)
+    after = batch_trial.advance(rule, woken, evidence.slope, passed, decided)
 
     # Below this, one batch is enough. δ² must not wander far above, or the batch would grow late.
     one_batch = after.alpha * jnp.maximum(state.gradient_noise, 0) / _NOISE_SHARE

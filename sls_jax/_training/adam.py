@@ -1,6 +1,7 @@
-"""Adam with no learning rate: the line search measures the step, and momentum takes it."""
+"""Adam and SOAP with no learning rate: the line search measures the step, and momentum takes it."""
 
 import math
+import numbers
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -13,17 +14,18 @@ from sls_jax._core.checks import require_count
 from sls_jax._core.transition import LinesearchState, Rule
 from sls_jax._core.types import PyTree, Scalar
 from sls_jax._training import averaging, batch_trial, gradients, rates
-from sls_jax._training.trial_inputs import trial_inputs
+from sls_jax._training.soap import scale_by_soap
+from sls_jax._training.trial_inputs import trained_part, trial_inputs
 
-_THETA = 0.8
 _GROW, _SHRINK = 1.05, 1.25  # α settles where about four trials in five pass
 _EARLY_STEPS = 64  # each has a trial, because curvature changes fastest at the start
 _LONG_STREAK = 16  # passes in a row, after which α is evidently too small and must catch up
-_MOMENTUM, _SECOND_MOMENT = 0.9, 0.99
+_ESCAPE = 1.5  # above _SHRINK, so that α climbs out of noise, in which half of the trials fail
+_MOMENTUM, _SECOND_MOMENT = 0.9, 0.99  # Adam's, but with a memory short enough to follow α
 
 
 class AdamLinesearchState(NamedTuple):
-    """The state of `adam_linesearch`. Users save this, so its fields never change.
+    """The state of `adam_linesearch` or `soap_linesearch`. Users save it, so its fields stay.
 
     Attributes:
         preconditioner: The state of the preconditioner.
@@ -49,6 +51,7 @@ def adam_linesearch(
     *,
     weight_decay: Scalar = 0.0,
     mask: PyTree | Callable[[PyTree], PyTree] | None = None,
+    rate_scale: PyTree = 1.0,
     preconditioner: optax.GradientTransformation | None = None,
     init_alpha: Scalar = 1e-4,
     max_alpha: Scalar = math.inf,
@@ -59,7 +62,7 @@ def adam_linesearch(
 
     A trial along the current batch's preconditioned gradient keeps α near the step that one batch
     supports. The parameters move along the momentum, at 1.5 to 100 times α: the multiple follows
-    the size of each array, and is large only while the loss is falling. A trial only measures. It
+    the size of each array, and is small for one that was trained before. A trial only measures. It
     does not veto the step, so the convergence theorem does not cover this optimizer.
 
     `update` takes gradients and the keywords `value`, `grad` and `value_fn`. A batch whose value or
@@ -72,6 +75,8 @@ def adam_linesearch(
         weight_decay: Decoupled weight decay, multiplied by the rate as in `optax.adamw`. Frozen
             arrays, whose gradient has always been zero, do not decay.
         mask: Which leaves decay: a tree of booleans, or a function from the parameters to one.
+        rate_scale: Multiplies the rates. A number, an optax schedule, or a tree of these in which
+            each stands for a subtree of the parameters, such as `{"body": 0.1, "head": 1.0}`.
         preconditioner: Turns a gradient into an ascent direction with entries of order one and
             no momentum, as `optax.scale_by_rms` does. By default Adam's.
         init_alpha: Where the search for α begins. Each factor of two that it is off costs a step.
@@ -105,8 +110,11 @@ def adam_linesearch(
         require_count("trial_every", trial_every)
     if not isinstance(weight_decay, jax.Array) and not 0 <= weight_decay < math.inf:
         raise ValueError(f"weight_decay must be zero or positive, but it is {weight_decay!r}.")
+    for factor in jax.tree.leaves(rate_scale):
+        if not (callable(factor) or isinstance(factor, jax.Array) or _is_factor(factor)):
+            raise ValueError(f"rate_scale must be zero or positive, but it holds {factor!r}.")
     rule = Rule(
-        init_alpha.real, max_alpha.real, theta=_THETA, gamma=_GROW, shrink=_SHRINK
+        init_alpha.real, max_alpha.real, theta=batch_trial.THETA, gamma=_GROW, shrink=_SHRINK
     ).checked()
     precondition = preconditioner or gradients.rms_preconditioner(_SECOND_MOMENT)
     momentum = optax.chain(optax.trace(_MOMENTUM, nesterov=True), optax.scale(1 - _MOMENTUM))
@@ -128,6 +136,9 @@ def adam_linesearch(
         updates: PyTree, state: AdamLinesearchState, params: PyTree = None, **keywords: Any
     ) -> tuple[PyTree, AdamLinesearchState]:
         value, grad, value_fn = trial_inputs(params, keywords)
+        updates, params, grad, value_fn = trained_part(
+            state.momentum[0].trace, updates, params, grad, value_fn
+        )
         gradient, wide = gradients.widened(updates), gradients.widened(params)
         value, magnitude = mean(value), mean(gradients.mean_magnitude(gradient))
         finite = jnp.isfinite(value) & jnp.isfinite(magnitude)
@@ -147,7 +158,10 @@ def adam_linesearch(
             passed = transition.sufficient_decrease(
                 rule, search, linear + rest, linear / search.alpha
             )
-            return batch_trial.advance(rule, search, slope, passed, finite)
+            # A fall by well more than the slope predicts is noise, or a loss that bends down.
+            lucky = rest < (1 - rule.theta) * linear
+            eager = rule._replace(gamma=jnp.where(lucky, _ESCAPE, rule.gamma))
+            return batch_trial.advance(eager, search, slope, passed, finite)
 
         search = trees.when(due | ~finite, trial, search)
 
@@ -156,7 +170,8 @@ def adam_linesearch(
             velocity = _decayed(velocity, wide, weight_decay.real, mask)
         unmeasured = jnp.zeros_like(state.pace.sizes)
         squares = trees.when(due, lambda: rates.mean_squares(params), unmeasured)
-        pace = rates.advance(state.pace, search, value, squares, step, total_steps)
+        scales = rates.scales(rate_scale, params, state.num_steps)
+        pace = rates.advance(state.pace, search, squares, scales, step, total_steps)
         leaves, structure = jax.tree.flatten(velocity)
         steps = jax.tree.unflatten(structure, [-pace.rates[i] * v for i, v in enumerate(leaves)])
 
@@ -172,6 +187,49 @@ def adam_linesearch(
         return gradients.applicable(steps, params, finite), state
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def soap_linesearch(
+    total_steps: int | None = None,
+    *,
+    weight_decay: Scalar = 0.0,
+    mask: PyTree | Callable[[PyTree], PyTree] | None = None,
+    rate_scale: PyTree = 1.0,
+    preconditioner: optax.GradientTransformation | None = None,
+    init_alpha: Scalar = 1e-4,
+    max_alpha: Scalar = math.inf,
+    trial_every: int = 8,
+    axis_name: Hashable | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`adam_linesearch` with a matrix preconditioner: fewer steps, each of which costs more.
+
+    The arguments, the guards and the state are those of `adam_linesearch`. The `preconditioner` is
+    by default `scale_by_soap()`. Pass a configured one to change its memory or its cost.
+
+    Examples:
+        >>> import jax.numpy as jnp, sls_jax as sls
+        >>> opt, w = sls.soap_linesearch(total_steps=300), jnp.eye(2)
+        >>> step, state = sls.make_step(lambda w: jnp.sum((w - 3) ** 2), opt), opt.init(w)
+        >>> for _ in range(300):
+        ...     w, state, _ = step(w, state)
+        >>> print(w.round(1).ravel())
+        [3. 3. 3. 3.]
+    """
+    return adam_linesearch(
+        total_steps,
+        weight_decay=weight_decay,
+        mask=mask,
+        rate_scale=rate_scale,
+        preconditioner=preconditioner or scale_by_soap(_SECOND_MOMENT),
+        init_alpha=init_alpha,
+        max_alpha=max_alpha,
+        trial_every=trial_every,
+        axis_name=axis_name,
+    )
+
+
+def _is_factor(number: Any) -> bool:
+    return isinstance(number, numbers.Real) and 0 <= float(number) < math.inf
 
 
 def _decayed(velocity: PyTree, params: PyTree, weight_decay: Scalar, mask: PyTree) -> PyTree:

@@ -12,11 +12,12 @@ from sls_jax._core.transition import LinesearchState, Rule
 from sls_jax._core.types import PyTree
 from sls_jax._training import gradients
 from sls_jax._training.transformation import scaled
-from sls_jax._training.trial_inputs import ValueFn
+from sls_jax._training.trial_inputs import ValueFn, unresolved
 
 Mean = Callable[[jax.Array], jax.Array]
 
-_SEARCH_FACTOR = 2.0
+THETA = 0.8  # α is then 0.4 of the step that is best for one batch, which overshoots for the rest
+_SEARCH_FACTOR = 2.0  # the table's usual γ
 
 
 def replica_mean(axis_name: Hashable | None) -> Mean:
@@ -39,11 +40,10 @@ def change(
     point = trees.moved(params, scaled(-alpha, ascent, params))
     step = optax.tree.sub(gradients.widened(point), gradients.widened(params))
     linear = mean(trees.inner(step, grad))
-    before = trees.widen(value)
-    # The usual eight ulps of slack would hide every decrease of a half-precision loss.
-    half_ulp = float(jnp.finfo(jnp.result_type(value, float)).eps) / 2 * abs(before)
-    slack = jnp.maximum(transition.round_off(before), half_ulp)
-    rest = mean(trees.widen(value_fn(point))) - before - linear - slack
+    before = trees.widen(value)  # eight ulps of half precision would hide every decrease
+    difference = mean(trees.widen(value_fn(point))) - before
+    rest = difference - linear - transition.round_off(before)
+    rest = jnp.where(unresolved(before, difference, linear), 0, rest)
     return linear.astype(alpha.dtype), rest.astype(alpha.dtype)
 
 

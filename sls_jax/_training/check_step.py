@@ -12,11 +12,11 @@ from sls_jax._core.transition import LinesearchState
 from sls_jax._core.types import PyTree
 from sls_jax._training.diagnose import DECAY, DISAGREEMENT, MULTI_STEPS, under_multi_steps
 from sls_jax._training.transformation import scaled
-from sls_jax._training.trial_inputs import ValueFn, trial_inputs
+from sls_jax._training.trial_inputs import ValueFn, trained_part, trial_inputs
 
 _ULPS = 64  # two compilations of one loss differ by less
-_GRADIENT_TOLERANCE = 0.1
-_DIFFERENCES = 24  # doublings of the finite-difference step
+_GRADIENT_TOLERANCE = 0.1  # above the error of half precision, below that of a wrong factor
+_DIFFERENCES = 24  # doublings of the finite-difference step, which span the digits of float32
 
 
 def check_step(opt: optax.GradientTransformation, params: PyTree, **keywords: Any) -> None:
@@ -38,6 +38,11 @@ def check_step(opt: optax.GradientTransformation, params: PyTree, **keywords: An
         >>> sls.check_step(opt, jnp.ones(2), value=2.0, grad=jnp.full(2, 2.0), value_fn=loss)
     """
     _, _, value_fn = trial_inputs(params, keywords | {"value": 0.0, "grad": params})
+    if any(map(callable, jax.tree.leaves(params))):  # a whole equinox model
+        arrays = jax.tree.map(lambda x: x if hasattr(x, "dtype") else None, params)
+        given = keywords.get("grad", arrays)
+        _, params, _, value_fn = trained_part(given, given, params, given, value_fn)
+        keywords = keywords | {"value_fn": value_fn}
     own_value = value_fn(params)
     keywords = {"value": own_value} | keywords
     if "grad" not in keywords:

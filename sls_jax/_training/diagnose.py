@@ -10,11 +10,11 @@ import optax
 from sls_jax._core import trees
 from sls_jax._core.transition import LinesearchState
 from sls_jax._core.types import PyTree
+from sls_jax._training.adam import AdamLinesearchState
 
-_MANY_SKIPS = 20
+_MANY_SKIPS = 20  # in a row; momentum points uphill for about ten steps at most
 _MANY_REJECTIONS = 50  # 40 halvings are enough for a loss that is 1e12 times too large
-_TINY_ALPHA = 1e-6
-_TINY_STEP = 1e-5
+_TINY_ALPHA, _TINY_STEP = 1e-6, 1e-5  # such steps barely change float32 parameters of size one
 
 DISAGREEMENT = (
     "The usual causes are a fresh dropout key in value_fn, BatchNorm in evaluation mode there, "
@@ -70,7 +70,8 @@ def diagnose(opt_state: PyTree) -> Diagnosis:
         >>> sls.diagnose(sls.stochastic_linesearch().init(jnp.zeros(2)))
         α = 1 after 0 trials and 0 skips.
     """
-    searches = trees.find(opt_state, LinesearchState)
+    found = trees.find(opt_state, LinesearchState)
+    searches = [LinesearchState(*jax.tree.leaves(search)) for search in found]  # unboxes flax nnx's
     if not searches:
         raise ValueError(
             "There is no line search in this state. Pass the optimizer's state; if it comes from "
@@ -80,6 +81,14 @@ def diagnose(opt_state: PyTree) -> Diagnosis:
         raise TypeError("diagnose reads the state on the host. Call it outside jit.")
     has_lbfgs = bool(trees.find(opt_state, optax.ScaleByLBFGSState))
     summaries, problems = [], [MULTI_STEPS] if under_multi_steps(opt_state) else []
+    for state in trees.find(opt_state, AdamLinesearchState):
+        counts = state.num_steps, state.pace.num_losses, state.linesearch.num_skipped
+        steps, planned, skips = jax.device_get(jax.tree.leaves(counts))
+        if (late := np.max(steps - planned - skips)) > 0:
+            problems.append(
+                f"The run is {late} steps past total_steps, where the rate has decayed to almost "
+                "nothing. total_steps counts calls of update, not epochs. Raise it or leave it out."
+            )
     for search in searches:
         if _devices_disagree(search.alpha):
             problems.append(_REPLICAS)

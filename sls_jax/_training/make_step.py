@@ -23,7 +23,7 @@ class StepInfo(NamedTuple):
 
     Attributes:
         value: The loss.
-        aux: Its auxiliary output, or None. With micro-batches it has one row for each.
+        aux: Its auxiliary output, or None. With micro-batches it has one row for each, in order.
         state: The mutable state for the next step, or None.
     """
 
@@ -152,8 +152,16 @@ def _accumulate(
             f"micro_batches={count} must divide the first axis of every positional array, but the "
             f"shapes are {shapes}. Pass whatever is not part of the batch by keyword."
         )
-    # Every count-th example, so that a batch sharded along its first axis stays where it is.
-    parts = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), batch)
+    # On a mesh a part is every count-th example, so that a sharded batch stays where it is, unless
+    # the auxiliary output has axes, in which the order of the examples might show.
+    interleaved = not jax.typeof(jax.tree.leaves(batch)[0]).sharding.mesh.empty
+    if interleaved:
+        parts = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), batch)
+        first = jax.tree.map(lambda x: x[0], parts)
+        aux = jax.eval_shape(lambda: evaluate(params, first, keywords).aux)
+        interleaved = not any(leaf.shape for leaf in jax.tree.leaves(aux))
+    if not interleaved:
+        parts = jax.tree.map(functools.partial(_consecutive, count), batch)
 
     @jax.checkpoint  # or the gradient would keep the activations of all parts
     def one(state: PyTree, indexed: tuple[jax.Array, tuple]) -> tuple[PyTree, tuple]:
@@ -164,6 +172,12 @@ def _accumulate(
 
     state, (values, aux) = lax.scan(one, keywords.get("state"), (jnp.arange(count), parts))
     return StepInfo(jnp.mean(values), aux, state)
+
+
+def _consecutive(count: int, array: jax.Array) -> jax.Array:
+    spec = jax.typeof(array).sharding.spec  # names only explicit axes
+    sharding = jax.sharding.PartitionSpec(None, *spec) if any(spec) else None
+    return jnp.reshape(array, (count, len(array) // count, *array.shape[1:]), out_sharding=sharding)
 
 
 def _average(

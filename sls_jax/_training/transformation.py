@@ -1,5 +1,6 @@
 """The line search as an optax transformation: one trial a step, on the caller's batch."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Hashable
@@ -14,7 +15,7 @@ from sls_jax._core import transition, trees
 from sls_jax._core.checks import require_between
 from sls_jax._core.transition import LinesearchState, Rule
 from sls_jax._core.types import PyTree, Scalar
-from sls_jax._training.trial_inputs import ValueFn, penalised, trial_inputs
+from sls_jax._training.trial_inputs import ValueFn, penalised, trial_inputs, unresolved
 
 
 def scale_by_stochastic_linesearch(
@@ -32,7 +33,7 @@ def scale_by_stochastic_linesearch(
     """Scale a descent direction by α if one trial decreases the loss enough, and by zero if not.
 
     `update` takes an already negated direction and the keywords `value`, `grad` and `value_fn`.
-    Further keywords go to `value_fn` if it names them, and it may return `(loss, aux)`. Inside
+    Further keywords go to `value_fn` if it takes them, and it may return `(loss, aux)`. Inside
     `optax.masked` or `optax.partition`, pass the whole tree too, as `all_params`. A step whose
     value or slope is not finite, or whose direction does not descend, is skipped: α and δ stay as
     they are.
@@ -114,12 +115,17 @@ def scale_by_stochastic_linesearch(
         slack = transition.round_off(value)
         success = transition.sufficient_decrease(rule, state, change, slope, slack)
         if accelerate:
-            hidden = jnp.maximum(abs(change), -rule.theta * state.alpha * slope) <= 2 * slack
+            demanded = -rule.theta * state.alpha * slope
+            hidden = jnp.maximum(abs(change), demanded) <= 2 * slack
+            hidden |= unresolved(value, change, demanded)
             by_values = success
 
             def by_slope() -> jax.Array:
-                ahead = _slope_at(lambda point: average(value_fn(point)), trial, updates)
-                return by_values if ahead is None else ahead <= (2 * rule.theta - 1) * slope
+                ahead = _slope_at(value_fn, trial, updates, axis_name)
+                if ahead is None:
+                    return by_values
+                trapezoid = state.alpha * (slope + ahead) / 2
+                return transition.sufficient_decrease(rule, state, trapezoid, slope)
 
             success = trees.when(usable & hidden & jnp.isfinite(change), by_slope, by_values)
 
@@ -161,21 +167,23 @@ def _rescaled_slope(direction: PyTree, grad: PyTree) -> jax.Array:
     return trees.inner(unit, grad)
 
 
-def _slope_at(value_fn: ValueFn, point: PyTree, direction: PyTree) -> jax.Array | None:
-    """The slope at `point`, or None if `value_fn` has no reverse mode.
-
-    Forward mode would be cheaper, but it fails on `custom_vjp`.
-    """
+def _slope_at(
+    value_fn: ValueFn, point: PyTree, direction: PyTree, axis_name: Hashable | None
+) -> jax.Array | None:
+    """The slope at `point`, the same on all replicas, or None if JAX cannot give it."""
 
     def along(distance: jax.Array) -> jax.Array:
-        return value_fn(trees.moved(point, scaled(distance, direction, point)))
+        value = value_fn(trees.moved(point, scaled(distance, direction, point)))
+        return value if axis_name is None else lax.pmean(value, axis_name)
 
     start = jnp.zeros((), trees.scalar_dtype(direction))
-    try:
-        slope = jax.grad(along)(start)
-    except (ValueError, NotImplementedError):
+    with contextlib.suppress(TypeError, ValueError, NotImplementedError):
+        return jax.jacfwd(along)(start)
+    # Only reverse mode passes a `custom_vjp`. Under pmap it gives each replica its own slope, which
+    # cannot be averaged if the collective, an effect of `value_fn`, is over an axis unknown here.
+    if axis_name is None and jax.make_jaxpr(along)(start).effects:
         return None
-    # Under pmap, the gradient of a mean over replicas is still each replica's own.
-    effects: Any = jax.make_jaxpr(along)(start).effects
-    axes = tuple(effect.name for effect in effects if type(effect).__name__ == "NamedAxisEffect")
-    return lax.pmean(slope, axes) if axes else slope
+    with contextlib.suppress(ValueError, NotImplementedError):
+        slope = jax.grad(along)(start)
+        return slope if axis_name is None else lax.pmean(slope, axis_name)
+    return None

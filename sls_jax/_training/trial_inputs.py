@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sls_jax._core import trees
+from sls_jax._core import transition, trees
 from sls_jax._core.types import PyTree, Scalar
 
 ValueFn = Callable[[PyTree], jax.Array]
@@ -20,8 +20,8 @@ _HOW_TO_CALL = """Write
     updates, opt_state = opt.update(
         grad, opt_state, params, value=value, grad=grad, value_fn=value_fn)
 where value_fn(params) is the loss on the current batch, or let sls.make_step(loss, opt) do it.
-flax's TrainState.apply_gradients, NumPyro's SVI and a MultiSteps inside optax.chain do not pass
-these keywords on: the page docs/training-loops.md has a recipe for each."""
+flax's TrainState.apply_gradients and a MultiSteps inside optax.chain do not pass these keywords on:
+docs/training-loops.md has recipes. For NumPyro's SVI, use sls_jax.numpyro.optimizer(opt)."""
 
 _PARTIAL_TREE = (
     "Inside optax.masked or optax.partition the line search sees only some of the parameters, but "
@@ -40,8 +40,7 @@ def trial_inputs(params: PyTree, keywords: dict[str, Any]) -> tuple[jax.Array, P
     if not callable(loss):
         raise TypeError(f"value_fn must be a function of the parameters. {_HOW_TO_CALL}")
     value = scalar_loss(value, "value")
-    named = list(inspect.signature(loss).parameters)[1:]
-    forwarded = {name: keywords[name] for name in named if name in keywords}
+    forwarded = _forwarded(loss, keywords)
 
     def value_fn(point: PyTree) -> jax.Array:
         return scalar_loss(loss(point, **forwarded), "The result of value_fn")
@@ -53,6 +52,51 @@ def trial_inputs(params: PyTree, keywords: dict[str, Any]) -> tuple[jax.Array, P
         raise ValueError(_PARTIAL_TREE)
     grad = jax.tree.map(lambda p, g: p if _is_masked(p) else g, params, grad, is_leaf=_is_masked)
     return value, grad, lambda point: value_fn(_completed(point, everything))
+
+
+def _forwarded(loss: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:
+    """The keywords that `loss` names after its first argument, and the user's rest for `**rest`."""
+    parameters = inspect.signature(loss).parameters
+    names = set(parameters)
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        names |= keywords.keys() - {*_KEYWORDS, "all_params"}
+    return {name: keywords[name] for name in names - set(list(parameters)[:1]) if name in keywords}
+
+
+def trained_part(
+    initialised: PyTree, updates: PyTree, params: PyTree, grad: PyTree, value_fn: ValueFn
+) -> tuple[PyTree, PyTree, PyTree, ValueFn]:
+    """The other arguments, for just the leaves that are not None in `initialised`.
+
+    An equinox model, with its functions and frozen arrays, is `params` while `opt.init` saw a part.
+    """
+    if trees.same_structure(initialised, params) and trees.same_structure(updates, params):
+        return updates, params, grad, value_fn
+
+    def merged(choose: Callable[..., Any], *others: PyTree) -> PyTree:
+        return jax.tree.map(choose, initialised, *others, is_leaf=trees.is_none)
+
+    def or_zero(seen: Any, leaf: Any) -> Any:
+        return jnp.zeros_like(seen) if leaf is None else leaf
+
+    updates, grad = (
+        merged(lambda seen, leaf: None if seen is None else or_zero(seen, leaf), tree)
+        for tree in (updates, grad)
+    )
+    part = merged(lambda seen, leaf: None if seen is None else leaf, params)
+
+    def whole_fn(point: PyTree) -> jax.Array:
+        return value_fn(merged(lambda seen, new, old: old if seen is None else new, point, params))
+
+    return updates, part, grad, whole_fn
+
+
+def unresolved(value: jax.Array, change: jax.Array, predicted: jax.Array) -> jax.Array:
+    """Whether the loss stayed exactly the same because it was rounded more than its dtype shows.
+
+    It may have been computed in a format as coarse as bfloat16, and then cast up or scaled.
+    """
+    return (change == 0) & (abs(predicted) <= transition.round_off(value.astype(jnp.bfloat16)))
 
 
 def scalar_loss(output: Any, name: str) -> jax.Array:

@@ -16,6 +16,7 @@ SPREAD = np.logspace(-0.5, 0.5, 10, dtype=np.float32)
 rng = np.random.default_rng(0)
 X = SPREAD * rng.normal(size=(BATCHES, 8, 10)).astype(np.float32)
 Y = X @ TRUTH + rng.normal(size=(BATCHES, 8)).astype(np.float32)
+ONES = np.ones(BATCHES, np.float32)
 
 
 def squared(residual):
@@ -34,13 +35,24 @@ def train(opt, x=X, y=Y, scales=1.0, penalty=squared, dtype=jnp.float32):
     return jax.lax.scan(body, (start, opt.init(start)), (x, y, scales))[1]
 
 
+@jax.jit
+def usual(y, scales, init_alpha, max_batches):
+    opt = sls.accumulating_linesearch(init_alpha=init_alpha, max_batches=max_batches)
+    return train(opt, y=y, scales=scales)
+
+
+def varied(y=Y, scales=ONES, init_alpha=1e-4, max_batches=1_000_000):
+    """One compiled program for every variation that is only in the numbers."""
+    return jax.device_get(usual(y, scales, init_alpha, max_batches))
+
+
 def gap(w):
     return np.sum((SPREAD * (np.asarray(w, np.float32) - TRUTH)) ** 2, axis=-1)
 
 
 @pytest.fixture(scope="module")
 def run():
-    return jax.device_get(train(sls.accumulating_linesearch()))
+    return varied()
 
 
 def test_the_batch_grows_and_the_last_iterate_converges(run):
@@ -51,7 +63,7 @@ def test_the_batch_grows_and_the_last_iterate_converges(run):
 
 
 def test_it_is_the_growth_that_makes_it_converge(run):
-    w, state = train(sls.accumulating_linesearch(max_batches=2))
+    w, state = varied(max_batches=2)
     assert state.batches_wanted.max() == 2
     assert gap(w[-1000:]).mean() > 10 * gap(run[0][-1000:]).mean()
 
@@ -105,21 +117,29 @@ def test_the_same_batch_every_time_is_not_accumulated():
 
 
 def test_scale_first_alpha_and_nan_batches_hardly_matter():
-    last = jax.jit(
-        lambda scales, a: train(sls.accumulating_linesearch(init_alpha=a), scales=scales)[0][-1]
-    )
-    ones = np.ones(BATCHES, np.float32)
-    spoiled = np.where(np.arange(BATCHES) % 100 == 0, np.nan, ones)
-    cases = [(1e12 * ones, 1e-4), (1e-12 * ones, 1e-4), (ones, 1e-9), (ones, 1e3), (spoiled, 1e-4)]
-    assert max(gap(last(*case)) for case in cases) < 0.01
+    spoiled = np.where(np.arange(BATCHES) % 100 == 0, np.nan, ONES)
+    cases = [(1e12 * ONES, 1e-4), (1e-12 * ONES, 1e-4), (ONES, 1e-9), (ONES, 1e3), (spoiled, 1e-4)]
+    assert max(gap(varied(Y, *case)[0][-1]) for case in cases) < 0.01
+
+
+@pytest.mark.parametrize("before", [Y, X @ TRUTH], ids=["noisy", "exact"])
+def test_it_wakes_when_the_target_moves(before):
+    w, _ = varied(np.concatenate([-before[:6000], Y[6000:]]))
+    assert gap(-w[5999]) < 0.02 and gap(w[-1]) < 0.1
+
+
+def test_the_batch_at_most_doubles_in_a_round_and_is_logged(run):
+    wanted = run[1].batches_wanted
+    assert (wanted[1:] <= 2 * wanted[:-1]).all()
+    assert sls.metrics(jax.tree.map(lambda h: h[-1], run[1]))["batches_wanted"] == wanted[-1]
 
 
 def test_a_nan_batch_changes_only_the_count_of_skips():
-    scales = np.where(np.arange(200) % 2, np.nan, 1).astype(np.float32)
-    w, state = train(sls.accumulating_linesearch(), X[:200], Y[:200], scales)
+    scales = np.where(np.arange(BATCHES) % 2, np.nan, 1).astype(np.float32)
+    w, state = varied(scales=scales)
     rest = w, state._replace(linesearch=state.linesearch[:2])
     chex.assert_trees_all_equal(*(jax.tree.map(lambda h, i=i: h[i::2], rest) for i in (0, 1)))
-    assert state.linesearch.num_skipped[-1] == 100
+    assert state.linesearch.num_skipped[-1] == BATCHES // 2
 
 
 @pytest.mark.parametrize(

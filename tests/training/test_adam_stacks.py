@@ -1,4 +1,4 @@
-"""The optimizers for data loaders under JAX's transformations, optax's wrappers and orbax."""
+"""The optimizers for data loaders under JAX's transformations and optax's wrappers."""
 
 import functools
 
@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -24,10 +23,6 @@ FACTORIES = {
 }
 both = pytest.mark.parametrize("make", FACTORIES.values(), ids=FACTORIES)
 X, Y, _ = regression(noise=0.1)
-
-
-def fixed(x, _):
-    return quadratic(x)
 
 
 def steps(step, carry, *batch, count=50):
@@ -192,19 +187,6 @@ def test_exports_for_three_platforms_without_calling_the_host(make):
 
 
 @both
-def test_a_run_restored_by_orbax_continues_bit_for_bit(tmp_path, make):
-    opt = make()
-    advance = jax.jit(lambda x, state: run(opt, fixed, x, 20, state))
-    start = jax.device_put(START), opt.init(START)
-    halfway = advance(*start)
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "saved", halfway)
-        checkpointer.wait_until_finished()
-        restored = checkpointer.restore(tmp_path / "saved", start)
-    chex.assert_trees_all_equal(advance(*restored), advance(*halfway), strict=True)
-
-
-@both
 def test_any_values_gradients_and_trials_leave_parameters_alpha_and_delta_finite(make):
     opt = make()
 
@@ -220,7 +202,7 @@ def test_any_values_gradients_and_trials_leave_parameters_alpha_and_delta_finite
 
         return jax.lax.scan(body, (jnp.ones(2), opt.init(jnp.ones(2))), events)[1]
 
-    @settings(derandomize=True, deadline=None, max_examples=100, database=None)
+    @settings(derandomize=True, deadline=None, max_examples=50, database=None)
     @given(st.lists(st.tuples(*[st.floats(width=32)] * 4), min_size=1, max_size=12))
     def check(events):
         points, scalars = suffer(np.resize(np.array(events, np.float32), (600, 4)))

@@ -197,6 +197,13 @@ def test_auxiliary_output_and_keywords(make):
     assert sls.linesearch_state(got[1]).accepted
     chex.assert_trees_all_equal(got, expected)
 
+    def open_ended(x, **rest):
+        assert rest.keys() == {"target"}
+        return quadratic(x, **rest)
+
+    got = wired(opt, loss, START, opt.init(START), value_fn=open_ended, target=2.0)
+    chex.assert_trees_all_equal(got, expected)
+
 
 @pytest.mark.parametrize("make", [bare, sls.stochastic_linesearch])
 def test_a_call_without_the_keywords_is_told_what_to_write(make):

@@ -1,5 +1,7 @@
 """The transformations on eight devices, and lowered for other platforms."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -35,6 +37,7 @@ def train(step, w, state, *batch, steps=6):
     return w, state
 
 
+@functools.cache
 def on_one_device(opt):
     return train(sls.make_step(squared_error, opt), W, opt.init(W), X, Y)
 
@@ -83,6 +86,15 @@ def test_micro_batches_do_not_move_sharded_data(axis_type):
         program = step.lower(w, opt.init(w), *batch).compile().as_text()
         assert "all-gather" not in program and "all-to-all" not in program
         assert_same_run(train(step, w, opt.init(w), *batch), expected)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_auxiliary_rows_of_sharded_micro_batches_keep_their_order(axis_type):
+    opt, mesh = optax.sgd(0.1), mesh_of(axis_type)
+    batch = jax.device_put((X, Y), NamedSharding(mesh, P("data")))
+    step = sls.make_step(lambda w, x, y: (squared_error(w, x, y), y), opt, micro_batches=2)
+    with jax.set_mesh(mesh):
+        np.testing.assert_array_equal(np.ravel(np.asarray(step(W, opt.init(W), *batch)[2].aux)), Y)
 
 
 @each_optimizer
@@ -157,6 +169,25 @@ def test_pmap_wired_by_hand(averaged_by):
         assert_replicas_agree((w, state))
         np.testing.assert_allclose(np.asarray(w)[0], np.linalg.lstsq(X, Y)[0], atol=1e-5)
         assert "axis_name" not in problems(state)
+
+
+@pytest.mark.parametrize("axis_name", ["data", None])
+def test_replicas_agree_when_the_loss_has_only_a_reverse_mode(axis_name):
+    opt, reverse_only = sls.stochastic_linesearch(axis_name=axis_name), jax.custom_vjp(lambda w: w)
+    reverse_only.defvjp(lambda w: (w, None), lambda _, cotangent: (cotangent,))
+
+    def step(w, state, x, y):
+        def value_fn(w):
+            return jax.lax.pmean(squared_error(reverse_only(w), x, y), "data")
+
+        value, grad = value_fn(w), jax.lax.pmean(jax.grad(squared_error)(w, x, y), "data")
+        updates, state = opt.update(grad, state, w, value=value, grad=grad, value_fn=value_fn)
+        return w + updates, state
+
+    result = train(jax.pmap(step, "data"), *replicated((W, opt.init(W))), *SHARDS, steps=60)
+    assert_replicas_agree(result)
+    tolerance = 1e-5 if axis_name else 3e-3
+    np.testing.assert_allclose(np.asarray(result[0])[0], np.linalg.lstsq(X, Y)[0], atol=tolerance)
 
 
 def test_axis_name_under_shard_map_gives_the_mean_slope():

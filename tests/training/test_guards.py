@@ -1,5 +1,7 @@
 """Numerical faults that break other line searches, and the guard against each."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -18,13 +20,34 @@ def attempt(opt, direction, params, state=None, **keywords):
     return updates, sls.linesearch_state(state)
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def descend(make, steps, scale, spell, factor, moves, cliff):
+    opt = make()
+
+    def step(i, carry):
+        def loss(x):
+            value = (
+                quadratic(x, jnp.where(i < moves, jnp.where(moves < 2**30, 1 / 3, 1.0), 2.0))
+                * scale
+            )
+            value *= jnp.where((spell[0] <= i) & (i < spell[1]), factor, 1)
+            return jnp.where((jnp.max(abs(x)) > 3) & (cliff != 0), cliff, value)
+
+        return wired(opt, loss, *carry)
+
+    return jax.lax.fori_loop(0, steps, step, (START, opt.init(START)))
+
+
+def suffer(make, steps, scale=1.0, spell=(0, 0), factor=1.0, moves=2**30, cliff=0.0):
+    """A quadratic that is multiplied by `factor` for a `spell` of steps, and is `cliff` far out."""
+    return descend(make, steps, scale, spell, factor, moves, cliff)
+
+
 @both
 @pytest.mark.parametrize("bad", [1, 10_000])
 def test_nan_batches_cost_nothing_but_their_steps(make, bad):
-    def loss(x, i):
-        return quadratic(x) * jnp.where((i >= 5) & (i < 5 + bad), jnp.nan, 1)
-
-    x, state = run(make(), loss, START, bad + 70)
+    x, state = suffer(make, bad + 70, spell=(5, 5 + bad), factor=np.nan)
+    np.testing.assert_array_equal(x, suffer(make, 70)[0])
     assert error(x) < 1e-3
     assert sls.linesearch_state(state).num_skipped >= bad
 
@@ -32,30 +55,25 @@ def test_nan_batches_cost_nothing_but_their_steps(make, bad):
 @both
 @pytest.mark.parametrize("cliff", [-np.inf, np.inf, np.nan])
 def test_a_trial_value_that_is_not_finite_fails(make, cliff):
-    x, _ = run(make(), lambda x, _: jnp.where(jnp.max(abs(x)) > 3, cliff, quadratic(x)), START, 80)
-    assert error(x) < 1e-3
+    assert error(suffer(make, 80, cliff=cliff)[0]) < 1e-3
 
 
 @both
 def test_zero_gradients_do_not_inflate_alpha(make):
-    x, state = run(make(), lambda x, _: 0 * quadratic(x), START, 10_000)
-    assert sls.linesearch_state(state).alpha == 1
-    assert error(run(make(), lambda x, _: quadratic(x), x, 70, state)[0]) < 1e-3
+    flat = {"spell": (0, 10_000), "factor": 0.0}
+    assert sls.linesearch_state(suffer(make, 10_000, **flat)[1]).alpha == 1
+    assert error(suffer(make, 10_070, **flat)[0]) < 1e-3
 
 
 @both
 def test_follows_a_target_that_moves_long_after_convergence(make):
-    def loss(x, i):
-        return quadratic(x, jnp.where(i < 1_000_000, 1 / 3, 2.0))
-
-    assert error(run(make(), loss, START, 1_000_120)[0], 2.0) < 1e-3
+    assert error(suffer(make, 1_000_120, moves=1_000_000)[0], 2.0) < 1e-3
 
 
 @pytest.mark.parametrize("scale", [1e12, 1e-12])
 @pytest.mark.parametrize(("make", "steps"), [(bare, 110), (sls.stochastic_linesearch, 90)])
 def test_the_scale_of_the_loss_costs_only_the_search_for_alpha(make, steps, scale):
-    x, _ = run(make(), lambda x, _: scale * quadratic(x), START, steps)
-    assert error(x) < 1e-3
+    assert error(suffer(make, steps, scale)[0]) < 1e-3
 
 
 def test_the_slope_decides_when_an_offset_hides_the_decrease():
@@ -70,6 +88,21 @@ def test_the_slope_decides_when_an_offset_hides_the_decrease():
 
     assert error(run(sls.stochastic_linesearch(), loss, START, 300)[0]) < 1e-6
     assert error(run(bare(), loss, START, 300)[0]) > 1e-3
+
+
+@pytest.mark.parametrize(
+    "opt", [sls.stochastic_linesearch(), sls.adam_linesearch(600), sls.accumulating_linesearch()]
+)
+def test_a_loss_that_is_rounded_to_half_precision_and_then_cast_up_and_scaled(opt):
+    def loss(x, _):
+        return 3 * jax.lax.reduce_precision(quadratic(x) + 40, 8, 7)
+
+    assert error(run(opt, loss, START + 0.1, 600)[0]) < 0.05
+
+
+def test_alpha_stays_finite_on_a_loss_with_no_floor():
+    _, state = run(bare(), lambda x, _: 1e-20 * jnp.sum(x), START, 200)
+    assert sls.linesearch_state(state).alpha == np.float32(1e30)
 
 
 def test_acceleration_does_without_a_reverse_mode():
@@ -110,12 +143,12 @@ def test_a_slope_that_underflows_is_not_a_skip():
     assert state.accepted
 
 
-@pytest.mark.parametrize("factor", [np.nan, 1e25])
-def test_a_bad_batch_stays_out_of_the_moments(factor):
+def test_a_bad_batch_stays_out_of_the_moments():
     opt = sls.stochastic_linesearch(optax.adam(1.0))
-    x, before = run(opt, lambda x, _: quadratic(x), START, 3)
-    _, after = wired(opt, lambda x: factor * quadratic(x), x, before)
-    chex.assert_trees_all_equal(after.direction, before.direction)
+    step = sls.make_step(lambda x, factor: factor * quadratic(x), opt)
+    x, before, _ = step(START, opt.init(START), 1.0)
+    for factor in np.nan, 1e25:
+        chex.assert_trees_all_equal(step(x, before, factor)[1].direction, before.direction)
 
 
 @pytest.mark.parametrize(("ulps", "accepted"), [(4, True), (32, False)])
@@ -173,17 +206,18 @@ def test_float0_gradients_become_zero_updates():
 @pytest.mark.parametrize(("accelerate", "growth"), [(False, 2 * 2), (True, 4 * 8)])
 def test_gamma_grows_only_after_eight_equal_outcomes(accelerate, growth):
     opt = bare(accelerate=accelerate)
-    x, state = run(opt, lambda x, _: jnp.sum(x), START, 8)
-    assert sls.linesearch_state(state).alpha == 2**8
-    _, state = run(opt, lambda x, _: jnp.sum(x), x, 2, state)
-    assert sls.linesearch_state(state).alpha == 2**8 * growth
+    step, carry, alphas = sls.make_step(jnp.sum, opt), (START, opt.init(START)), []
+    for _ in range(10):
+        carry = step(*carry)[:2]
+        alphas.append(sls.linesearch_state(carry[1]).alpha)
+    assert (alphas[7], alphas[9]) == (2**8, 2**8 * growth)
 
 
 def test_a_jam_at_a_kink_is_diagnosed_and_a_small_theta_cures_it():
     def loss(x, _):
         return jnp.sum(abs(x - jnp.linspace(0.1, 3, 10)) * jnp.linspace(1, 10, 10))
 
-    jammed, state = run(bare(), loss, START, 1000)
-    free, _ = run(bare(theta=0.1), loss, START, 1000)
+    solve = jax.jit(lambda theta: run(bare(theta=theta), loss, START, 1000))
+    (jammed, state), (free, _) = solve(0.5), solve(0.1)
     assert loss(free, 0) < loss(jammed, 0) / 10
     assert "theta=0.1" in problems(state)

@@ -84,6 +84,13 @@ def test_micro_batches_equal_the_whole_batch():
     assert info.state == 64 and len(set(info.aux.tolist())) == 4
 
 
+def test_auxiliary_output_of_micro_batches_is_in_the_order_of_the_batch():
+    step = sls.make_step(lambda w, x, y: (squared_error(w, x, y), y, y[0]), OPT, micro_batches=4)
+    rows, firsts = train(step, 1, X, Y)[2].aux
+    np.testing.assert_array_equal(rows.ravel(), Y)
+    np.testing.assert_array_equal(firsts, Y[::16])
+
+
 def test_micro_batches_need_less_memory():
     def temporary_bytes(count):
         def loss(w, x):

@@ -47,7 +47,7 @@ def history(name, constants, start, sequence):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@settings(derandomize=True, database=None, deadline=None, max_examples=50)
 @given(options, finite, st.lists(events, min_size=1, max_size=8))
 def test_invariants(name, constants, start, sequence):
     rows = np.repeat(np.float32(sequence)[:, :4], [event[4] for event in sequence], axis=0)

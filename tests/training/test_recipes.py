@@ -10,12 +10,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import optax
 import pytest
 from loops import problems
 from numpyro.infer import SVI, Trace_ELBO, autoguide
 
 import sls_jax as sls
+import sls_jax.numpyro
 
 try:
     from flax import nnx
@@ -53,28 +55,36 @@ def test_apply_gradients_says_what_to_do(page):
 
 @needs_nnx
 def test_nnx(page):
-    assert unexplained(page.nnx_model(page.x)[:, 0], page.y) < 0.05
-    assert page.nnx_model.layers[3].rngs.count[...] == 200  # no trial advanced it
+    assert unexplained(page.averaged(page.x)[:, 0], page.y) < 0.05
+    assert page.nnx_model.layers[3].rngs.count[...] == 300  # no trial advanced it
+    assert not page.nnx_model.layers[3].deterministic
+    last, mean = (model.layers[0].kernel[...] for model in (page.nnx_model, page.averaged))
+    assert 0 < abs(last - mean).max() < abs(last).max() / 2
+    assert not problems(page.optimizer.opt_state)
+    assert sls.metrics(page.optimizer.opt_state)["rate"] > 1e-3
 
 
 @needs_nnx
-def test_nnx_optimizer_forwards_the_keywords(page):
-    model = nnx.Linear(4, 1, rngs=nnx.Rngs(0))
-    optimizer = nnx.Optimizer(model, sls.stochastic_linesearch(), wrt=nnx.Param)
+def test_nnx_with_make_step(page):
+    graph, params, rest = nnx.split(page.nnx_model, nnx.Param, ...)
 
-    @nnx.jit
-    def step(model, optimizer):
-        graph, params = nnx.split(model)
+    def loss(params, state):
+        model = nnx.merge(graph, params, state)
+        return jnp.mean((model(page.x)[:, 0] - page.y) ** 2), nnx.state(model, nnx.Not(nnx.Param))
 
-        def value_fn(params):
-            return jnp.mean((nnx.merge(graph, params)(page.x)[:, 0] - page.y) ** 2)
+    opt = sls.stochastic_linesearch(init_alpha=1e-4)
+    _, state, info = sls.make_step(loss, opt)(params, opt.init(params), state=rest)
+    assert sls.linesearch_state(state).accepted
+    assert nnx.merge(graph, params, info.state).layers[3].rngs.count[...] == 301
 
-        value, grad = jax.value_and_grad(value_fn)(params)
-        optimizer.update(model, grad, value=value, grad=grad, value_fn=value_fn)
 
-    for _ in range(30):
-        step(model, optimizer)
-    assert unexplained(model(page.x)[:, 0], page.y) < 1e-4
+def test_keras(page):
+    assert unexplained(page.keras_model(page.x)[:, 0], page.y) < 0.05
+    assert page.history["loss"][-1] < page.history["loss"][0] / 10
+    assert page.history["mae"][-1] < page.history["mae"][0] / 3
+    count, _, *leaves = (variable.value for variable in page.keras_model.optimizer.variables)
+    state = page.keras_model.optimizer.structure.unflatten(leaves)
+    assert count == state.num_steps == 200 and not problems(state)
 
 
 def test_equinox(page):
@@ -83,8 +93,16 @@ def test_equinox(page):
     assert unexplained(prediction, page.y) < 0.05
 
 
-def test_a_whole_equinox_model_works_by_hand_and_make_step_says_how_to_split_it(page):
-    model, opt = eqx.nn.MLP(4, "scalar", 8, 1, key=jax.random.key(0)), sls.stochastic_linesearch()
+@pytest.mark.parametrize(
+    ("opt", "steps"),
+    [
+        (sls.stochastic_linesearch(), 100),
+        (sls.adam_linesearch(weight_decay=1e-4), 300),
+        (sls.accumulating_linesearch(), 500),
+    ],
+)
+def test_a_whole_equinox_model_works_by_hand_and_make_step_says_how_to_split_it(page, opt, steps):
+    model = eqx.nn.MLP(4, "scalar", 8, 1, key=jax.random.key(0))
     opt_state = opt.init(eqx.filter(model, eqx.is_inexact_array))
 
     def loss(model):
@@ -98,20 +116,53 @@ def test_a_whole_equinox_model_works_by_hand_and_make_step_says_how_to_split_it(
         )
         return eqx.apply_updates(model, updates), opt_state, value
 
-    for _ in range(100):
+    for _ in range(steps):
         model, opt_state, value = step(model, opt_state)
     assert value < 0.05 * np.var(page.y)
+    assert sls.eval_params(opt_state, model).activation is model.activation
     with pytest.raises(TypeError, match="eqx.partition"):
         sls.make_step(loss, opt)(model, opt_state)
 
 
-def test_numpyro_finds_the_exact_posterior(page):
+def test_check_step_takes_a_whole_equinox_model():
+    model = eqx.nn.MLP(4, "scalar", 8, 0, key=jax.random.key(0))
+    keywords = {"value_fn": lambda model: model(jnp.ones(4)) ** 2}
+    assert sls.check_step(sls.stochastic_linesearch(), model, **keywords) is None
+    with pytest.raises(ValueError, match="ascent"):
+        sls.check_step(sls.scale_by_stochastic_linesearch(), model, **keywords)
+
+
+def assert_exact_posterior(page, found):
     precision = np.eye(4) + page.x.T @ page.x
     mean = np.linalg.solve(precision, page.x.T @ page.y)
-    np.testing.assert_allclose(page.posterior["w_auto_loc"], mean, atol=0.05)
-    np.testing.assert_allclose(
-        page.posterior["w_auto_scale"], np.diag(precision) ** -0.5, rtol=0.25
+    np.testing.assert_allclose(found["w_auto_loc"], mean, atol=0.05)
+    np.testing.assert_allclose(found["w_auto_scale"], np.diag(precision) ** -0.5, rtol=0.25)
+
+
+def test_numpyro_finds_the_exact_posterior(page):
+    assert_exact_posterior(page, page.posterior)
+
+
+def test_numpyro_in_forward_mode_with_the_average_and_stable_updates(page):
+    def model(x, y):
+        w = numpyro.sample("w", numpyro.distributions.Normal(jnp.zeros(4)).to_event())
+        _, w = jax.lax.while_loop(lambda c: c[0] < 1, lambda c: (c[0] + 1, 1 * c[1]), (0, w))
+        numpyro.sample("y", numpyro.distributions.Normal(x @ w), obs=y)
+
+    optim = sls_jax.numpyro.optimizer(sls.adam_linesearch())
+    guide = autoguide.AutoNormal(
+        model,
+        init_loc_fn=numpyro.infer.init_to_value(values={"w": jnp.ones(4)}),
+        forward_mode_differentiation=True,
     )
+    options = {"stable_update": True, "forward_mode_differentiation": True, "progress_bar": False}
+    result = SVI(model, guide, optim, Trace_ELBO()).run(
+        jax.random.key(0), 3000, page.x, page.y, **options
+    )
+    assert_exact_posterior(page, result.params)
+    assert not problems(result.state)
+    with pytest.raises(TypeError, match="Pass an optax optimizer"):
+        sls_jax.numpyro.optimizer(sls.adam_linesearch)
 
 
 def test_plain_svi_says_what_to_do(page):

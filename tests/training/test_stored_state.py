@@ -3,6 +3,9 @@
 Never regenerate a directory under stored/: if one fails to open, so do users' checkpoints.
 """
 
+import functools
+import pickle
+import pickletools
 from pathlib import Path
 
 import chex
@@ -18,27 +21,66 @@ import sls_jax as sls
 OPT = sls.stochastic_linesearch(optax.sgd(1.0, momentum=0.5))
 
 
+STORED = Path(__file__).parents[1] / "stored"
+# Each with the steps that it had taken on `quadratic` when it was saved.
+SAVED = {
+    "scale_by_stochastic_linesearch": (bare(), 5),
+    "stochastic_linesearch": (OPT, 5),
+    "adam_linesearch": (sls.adam_linesearch(), 80),
+    "adam_linesearch_400": (sls.adam_linesearch(400), 80),
+    "accumulating_linesearch": (sls.accumulating_linesearch(), 80),
+}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def advance(opt, x, state):
+    return run(opt, loss, x, 320, state)
+
+
+def restored(path, opt):
+    with ocp.StandardCheckpointer() as checkpointer:
+        return checkpointer.restore(path, (jax.device_put(START), opt.init(START)))
+
+
 def loss(x, _):
     return quadratic(x)
 
 
-@pytest.mark.parametrize("opt", [bare(), OPT, sls.adam_linesearch()])
-def test_a_restored_run_continues_bit_for_bit(tmp_path, opt):
-    advance = jax.jit(lambda x, state: run(opt, loss, x, 7, state))
-    halfway = advance(START, opt.init(START))
+@pytest.mark.parametrize("name", SAVED)
+def test_a_restored_run_continues_bit_for_bit(tmp_path, name):
+    opt = SAVED[name][0]
+    halfway = advance(opt, *jax.device_put((START, opt.init(START)), jax.devices()[0]))
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "saved", halfway)
-        checkpointer.wait_until_finished()
-        restored = checkpointer.restore(
-            tmp_path / "saved", (jax.device_put(START), opt.init(START))
-        )
-    chex.assert_trees_all_equal(advance(*restored), advance(*halfway), strict=True)
+    again = jax.device_put(restored(tmp_path / "saved", opt), jax.devices()[0])
+    chex.assert_trees_all_equal(advance(opt, *again), advance(opt, *halfway), strict=True)
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_states_of_release_0_1_open_whole_and_go_on_training(name):
+    opt, steps = SAVED[name]
+    x, state = pickle.loads((STORED / "pickles-0.1" / f"{name}.pickle").read_bytes())
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, opt.init(START))
+    chex.assert_trees_all_equal((x, state), restored(STORED / "orbax-0.1" / name, opt))
+    search = sls.linesearch_state(state)
+    assert 0 < search.num_trials <= steps and not sls.diagnose(state).problems
+    x_after, after = advance(opt, *jax.device_put((x, state), jax.devices()[0]))
+    assert sls.linesearch_state(after).num_trials > search.num_trials
+    assert error(sls.eval_params(after, x_after)) < min(error(x) / 10, 1e-2)
+    assert "total_steps" not in str(sls.diagnose(after))
+
+
+def test_new_pickles_name_only_public_paths():
+    opts = [opt for opt, _ in SAVED.values()] + [sls.soap_linesearch()]
+    states = [opt.init(START) for opt in opts]
+    written = pickle.dumps((states, sls.diagnose(states[0]), sls.StepInfo(0.0, None, None)))
+    words = {word for _, word, _ in pickletools.genops(written) if isinstance(word, str)}
+    assert {word for word in words if word.startswith("sls_jax")} == {"sls_jax"}
+    chex.assert_trees_all_equal(pickle.loads(written)[0], states)
 
 
 def test_opens_the_state_of_release_0_1():
-    with ocp.StandardCheckpointer() as checkpointer:
-        path = Path(__file__).parents[1] / "stored" / "stochastic_linesearch_0.1"
-        x, state = checkpointer.restore(path, (jax.device_put(START), OPT.init(START)))
+    x, state = restored(STORED / "stochastic_linesearch_0.1", OPT)
     search = jax.tree.map(lambda leaf: leaf.item(), sls.linesearch_state(state))._asdict()
     assert search == {
         "alpha": 0.0625,
@@ -52,4 +94,4 @@ def test_opens_the_state_of_release_0_1():
         "streak": -1,
     }
     assert np.all(optax.tree.get(state, "trace") < 0)
-    assert error(run(OPT, loss, x, 150, state)[0]) < 1e-3
+    assert error(advance(OPT, *jax.device_put((x, state), jax.devices()[0]))[0]) < 1e-3

@@ -1,0 +1,177 @@
+"""SOAP's preconditioner: Adam's division, in the eigenbasis of each matrix's gradients."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sls_jax._core import trees
+from sls_jax._core.checks import require_between, require_count
+from sls_jax._core.types import PyTree
+from sls_jax._training.matrices import matrix_shape
+
+_TABLE = 32  # a side so many times the other lists tokens or users, whose neighbours are unrelated
+_DAMPING = 1e-4  # of the mean, so that round-off does not choose a basis or get a full step
+
+_einsum = functools.partial(jnp.einsum, precision="highest")
+
+
+class SoapState(NamedTuple):
+    """The state of `scale_by_soap`. Users save this, so its fields never change.
+
+    Attributes:
+        num_updates: Calls of `update` so far.
+        nu: The second moment of the rotated gradient.
+        row_basis, column_basis: For each leaf, an orthogonal matrix for each block of that side.
+        row_covariance, column_covariance: The gradient's covariances, in those bases.
+    """
+
+    num_updates: jax.Array
+    nu: PyTree
+    row_basis: PyTree
+    column_basis: PyTree
+    row_covariance: PyTree
+    column_covariance: PyTree
+
+
+class _Leaf(NamedTuple):
+    nu: jax.Array
+    row_basis: jax.Array
+    column_basis: jax.Array
+    row_covariance: jax.Array
+    column_covariance: jax.Array
+
+
+def scale_by_soap(
+    decay: float = 0.99, *, max_block: int = 256, refresh_every: int = 10
+) -> optax.GradientTransformation:
+    """Rotate each matrix's gradient, divide it by the root of its second moment, and rotate back.
+
+    It has no momentum, and its output has entries of order one. An array with more axes counts as
+    the matrix that is most nearly square. Vectors and complex arrays are only divided, as by Adam.
+
+    A side longer than `max_block` is cut into equal blocks, each rotated by itself, or is left
+    alone if it is over 32 times the other side, as in an embedding table. Beside one copy of the
+    parameters, the state thus holds at most 2·max_block·(rows + columns) numbers for a matrix.
+
+    Args:
+        decay: That of the second moment and of the covariances.
+        max_block: The most rows or columns that are rotated together.
+        refresh_every: Steps between improvements of the bases, each a QR decomposition a block.
+
+    Examples:
+        >>> import jax.numpy as jnp, sls_jax as sls
+        >>> sls.scale_by_soap().init(jnp.zeros((3, 3, 64, 128))).row_basis.shape
+        (3, 192, 192)
+
+    References:
+        Vyas et al., SOAP: Improving and Stabilizing Shampoo using Adam, arXiv:2409.11321.
+    """
+    require_between("decay", decay, 0, 1)
+    require_count("max_block", max_block)
+    require_count("refresh_every", refresh_every)
+
+    def identities(side: int, leaf: jax.Array) -> jax.Array:
+        shape = matrix_shape(jnp.shape(leaf))
+        length, other = shape[side], shape[1 - side]
+        is_matrix = min(shape) > 0 and jnp.ndim(leaf) > 1 and not jnp.iscomplexobj(leaf)
+        limit = max_block if is_matrix and length <= max(max_block, _TABLE * other) else 1
+        block = max(size for size in range(1, limit + 1) if length % size == 0)
+        count = length // block if block > 1 else 1
+        return jnp.tile(jnp.eye(block, dtype=trees.scalar_dtype(leaf)), (count, 1, 1))
+
+    def init(params: PyTree) -> SoapState:
+        bases = [jax.tree.map(functools.partial(identities, side), params) for side in (0, 1)]
+        nu = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, trees.scalar_dtype(leaf)), params)
+        return SoapState(jnp.zeros((), jnp.int32), nu, *bases, *optax.tree.zeros_like(bases))
+
+    def update(
+        updates: PyTree, state: SoapState, params: PyTree = None
+    ) -> tuple[PyTree, SoapState]:
+        count = optax.safe_increment(state.num_updates)
+        weight = (1 - decay) / (1 - decay ** count.astype(jnp.float32))  # corrects the bias
+        gradients = jax.tree.leaves(updates)
+        structure: Any = jax.tree.structure(updates)
+        leaves = map(_Leaf, *map(structure.flatten_up_to, state[1:]))
+        results = [
+            _on_any_mesh(_preconditioned, (gradient, leaf), gradient, leaf, weight)
+            for gradient, leaf in zip(gradients, leaves, strict=True)
+        ]
+        stale = [leaf for _, leaf in results]
+        due = (count <= refresh_every) | (count % refresh_every == 0)
+        fresh = trees.when(due, lambda: [_on_any_mesh(_refreshed, x, x) for x in stale], stale)
+        fields = (structure.unflatten([x[at] for x in fresh]) for at in range(len(_Leaf._fields)))
+        return structure.unflatten([ascent for ascent, _ in results]), SoapState(count, *fields)
+
+    return optax.GradientTransformation(init, update)
+
+
+def _on_any_mesh(function: Callable, like: PyTree, *arguments: PyTree) -> PyTree:
+    """Where shardings are explicit, the compiler chooses those within. The result has `like`'s."""
+    shardings = jax.tree.map(lambda array: jax.typeof(array).sharding, like)
+    if axes := jax.tree.leaves(shardings)[0].mesh.explicit_axes:
+        specs = jax.tree.map(lambda sharding: sharding.spec, shardings)
+        function = jax.sharding.auto_axes(function, axes=axes, out_sharding=specs)
+    return function(*arguments)
+
+
+@jax.jit
+def _preconditioned(gradient: jax.Array, leaf: _Leaf, weight: jax.Array) -> tuple[jax.Array, _Leaf]:
+    matrix = trees.widen(gradient).reshape(matrix_shape(gradient.shape))
+    rotated = _rotated(matrix, leaf.row_basis, leaf.column_basis)
+    nu = optax.incremental_update(abs(rotated) ** 2, leaf.nu.reshape(matrix.shape), weight)
+    floor = jnp.finfo(nu.dtype).tiny
+    scaled = rotated * jax.lax.rsqrt(nu + _DAMPING**2 * jnp.mean(nu) + floor)
+    ascent = _rotated(scaled, leaf.row_basis.mT, leaf.column_basis.mT)
+
+    def including(covariance: jax.Array, rows: jax.Array, nu: jax.Array) -> jax.Array:
+        if covariance.size == 1:
+            return covariance
+        # Every column counts alike, or the few largest would choose the basis of the rows.
+        spread = jnp.mean(nu, 0)
+        rows = rows * jnp.sqrt(jnp.mean(spread) / (spread + _DAMPING * jnp.mean(spread) + floor))
+        blocks = rows.reshape(*covariance.shape[:2], -1)
+        return optax.incremental_update(_einsum("kic,kjc->kij", blocks, blocks), covariance, weight)
+
+    return ascent.reshape(gradient.shape).astype(gradient.dtype), leaf._replace(
+        nu=nu.reshape(gradient.shape),
+        row_covariance=including(leaf.row_covariance, rotated, nu),
+        column_covariance=including(leaf.column_covariance, rotated.T, nu.T),
+    )
+
+
+def _rotated(matrix: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
+    """rowsᵀ · matrix · columns, where both are block diagonal, or of size 1 for the identity."""
+    shape = matrix.shape
+    if rows.size > 1:
+        matrix = _einsum("kij,kic->kjc", rows, matrix.reshape(*rows.shape[:2], -1))
+    if columns.size > 1:
+        matrix = _einsum("rki,kij->rkj", matrix.reshape(shape[0], *columns.shape[:2]), columns)
+    return matrix.reshape(shape)
+
+
+@jax.jit
+def _refreshed(leaf: _Leaf) -> _Leaf:
+    row_basis, row_covariance, row_turn = _turned(leaf.row_basis, leaf.row_covariance)
+    column_basis, column_covariance, turn = _turned(leaf.column_basis, leaf.column_covariance)
+    # Variances mix by the squares of the turn, as those of uncorrelated entries do.
+    nu = _rotated(leaf.nu.reshape(matrix_shape(leaf.nu.shape)), row_turn**2, turn**2)
+    nu = nu.reshape(leaf.nu.shape)
+    return _Leaf(nu, row_basis, column_basis, row_covariance, column_covariance)
+
+
+def _turned(basis: jax.Array, covariance: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """One step of orthogonal iteration: the new basis, the covariance in it, and the turn to it."""
+    if basis.size == 1:
+        return basis, covariance, basis
+    variances = jnp.diagonal(covariance, axis1=1, axis2=2)
+    level = jnp.mean(variances, 1)[:, None, None] + jnp.finfo(basis.dtype).tiny
+    powered = _einsum("kij,kjl->kil", basis, covariance / level) + _DAMPING * basis
+    # The largest first, which is the order that the iteration tends to.
+    order = jnp.argsort(-variances)[:, None]
+    new, _ = jnp.linalg.qr(jnp.take_along_axis(powered, order, axis=2))
+    turn = _einsum("kij,kil->kjl", basis, new)
+    return new, _einsum("kij,kil,klm->kjm", turn, covariance, turn), turn
