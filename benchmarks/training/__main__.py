@@ -1,49 +1,72 @@
-"""Print a table of docs/benchmarks-training.md: python -m benchmarks.training ../shared TABLE"""
+"""Print a table of docs/benchmarks-training.md: python -m benchmarks.training DATA TABLE"""
 
 import argparse
 import functools
-import importlib
-import sys
 from pathlib import Path
 
+from benchmarks.convex.problems import PROBLEMS
 from benchmarks.training import accumulation, cost, quality
+from benchmarks.training.contenders import CONTENDERS, UNTUNED
 from benchmarks.training.held_out import HELD_OUT
-from benchmarks.training.peers import PEERS
+from benchmarks.training.moving_targets import CartPole, fashion_vae
+from benchmarks.training.pretrained import PRETRAINED
+from benchmarks.training.results import Results
+from benchmarks.training.workloads import WORKLOADS
+
+EVERY_WORKLOAD = WORKLOADS | HELD_OUT | PRETRAINED
+EVERY_WORKLOAD |= {"fashion_vae": fashion_vae, "cartpole_dqn": lambda folder: CartPole()}
+BOTH = ["adam_linesearch", "soap_linesearch"]
+# Each table's workloads and optimizers.
+TABLES = {
+    "quality": (WORKLOADS, ["NAdam", "adam_linesearch", "adam_linesearch()", "adam, no search"]),
+    "matrix": (WORKLOADS, ["Muon", "SOAP", BOTH[1], "soap_linesearch@0.5", "soap, no search"]),
+    "untuned": (WORKLOADS, list(UNTUNED)),
+    "held-out": (HELD_OUT, BOTH),
+    "fine-tuning": (PRETRAINED, BOTH[:1]),
+    "vae": (["fashion_vae"], BOTH),
+    "dqn": (["cartpole_dqn"], BOTH),
+    "abuse": (WORKLOADS, BOTH[:1]),
+    "cost": (["shakespeare"], BOTH),
+    "time": (WORKLOADS, BOTH[1:]),
+    "accumulation": ([], []),
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="holds yardstick/ and data/")
-    tables = ["quality", "held-out", "abuse", "cost", "accumulation"]
-    parser.add_argument("table", choices=tables, nargs="?", default="quality")
-    parser.add_argument("--only", nargs="+", metavar="WORKLOAD", help="run just these")
-    parser.add_argument("--peers", nargs="*", choices=list(PEERS), default=list(PEERS))
-    parser.add_argument("--seeds", type=int, default=3, help="how many, in the table of abuse")
-    parser.add_argument("--cache", type=Path, help="a folder that keeps the peers' losses")
+    parser.add_argument("folder", type=Path, help="the data; see docs/benchmark-data.md")
+    parser.add_argument("table", choices=TABLES, nargs="?", default="quality")
+    parser.add_argument("--only", nargs="+", choices=EVERY_WORKLOAD, help="these workloads")
+    parser.add_argument("--optimizers", nargs="*", help=f"some of {', '.join(CONTENDERS)}")
+    parser.add_argument("--seeds", type=int, default=1, help="how many")
+    parser.add_argument("--cache", type=Path, help="a folder that keeps the loss of each run")
+    parser.add_argument("--batch", type=int, help="the batch size, in the table of cost")
+    parser.add_argument("--early", action="store_true", help="time only the first steps")
     options = parser.parse_args()
-    if not (options.folder / "yardstick" / "training.py").is_file():
-        parser.error(f"{options.folder} does not hold yardstick/training.py")
-    sys.path.insert(0, str(options.folder / "yardstick"))
-    yardstick = importlib.import_module("training")
+    names, columns = TABLES[options.table]
+    columns = columns if options.optimizers is None else options.optimizers
+    if unknown := {column.partition("@")[0] for column in columns} - CONTENDERS.keys():
+        parser.error(f"there is no optimizer {unknown.pop()!r}")
     if options.cache:
         options.cache.mkdir(parents=True, exist_ok=True)
 
-    workloads = yardstick.WORKLOADS
-    if options.table == "held-out":
-        workloads = {name: functools.partial(load, yardstick) for name, load in HELD_OUT.items()}
-    if options.only:
-        if not set(options.only) <= set(workloads):
-            parser.error(f"--only takes some of: {', '.join(workloads)}")
-        workloads = {name: workloads[name] for name in options.only}
+    def results_of(name: str) -> tuple[str, Results]:
+        load = functools.partial(EVERY_WORKLOAD[name], options.folder)
+        return name, Results(name, load, CONTENDERS, options.cache)
 
-    if options.table in ("quality", "held-out"):
-        quality.against_peers(workloads, options.peers, options.cache)
-    elif options.table == "abuse":
-        quality.under_abuse(workloads, range(options.seeds))
+    all_results = map(results_of, options.only or names)
+    if options.table == "accumulation":
+        accumulation.last_iterate(PROBLEMS["a9a"](options.folder))
     elif options.table == "cost":
-        cost.step_cost(yardstick.WORKLOADS["shakespeare"]())
+        cost.step_cost(all_results, columns, options.batch, options.early)
+    elif options.table == "time":
+        cost.time_to_target(all_results, columns[0], options.seeds)
+    elif options.table == "abuse":
+        quality.under_abuse(all_results, columns[0], options.seeds)
+    elif options.table == "dqn":
+        quality.returns(next(all_results)[1], columns, options.seeds)
     else:
-        accumulation.last_iterate(importlib.import_module("convex").PROBLEMS["a9a"]())
+        quality.against_adam(all_results, columns, options.seeds)
 
 
 if __name__ == "__main__":

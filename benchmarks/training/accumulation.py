@@ -8,11 +8,12 @@ import numpy as np
 import optax
 
 import sls_jax as sls
+from benchmarks.training.contenders import warmup_cosine
 from benchmarks.training.loop import take_step
-from benchmarks.training.peers import RATES, SEEDS, warmup_cosine
 from benchmarks.training.quality import print_header, print_row
 
-BATCH, PASSES = 32, 30
+BATCH, PASSES, SEEDS = 32, 30, (0, 1, 2)
+RATES = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0)
 OPTIMUM = 0.3233491733
 
 

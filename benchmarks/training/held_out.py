@@ -1,9 +1,11 @@
 """Two workloads that played no part in choosing the defaults."""
 
-from types import SimpleNamespace
-
 import jax
 import jax.numpy as jnp
+
+from benchmarks.datasets import fashion_mnist
+from benchmarks.training.loop import Workload
+from benchmarks.training.workloads import cross_entropy, shakespeare
 
 CHANNELS = (1, 16, 32, 32)
 
@@ -39,28 +41,23 @@ def _convolutional_logits(params, pixels, statistics=None):
     return x.reshape(len(x), -1) @ params["w"] + params["b"], used
 
 
-def fashion_batchnorm(yardstick):
+def fashion_batchnorm(folder):
     """Three convolutions with BatchNorm, tested with the statistics of 2,000 training images."""
-    train, test = yardstick.fashion_mnist(), yardstick.fashion_mnist("t10k")
+    train, test = fashion_mnist(folder), fashion_mnist(folder, "t10k")
 
     def loss(params, batch, statistics=None):
         logits, _ = _convolutional_logits(params, batch[0], statistics)
-        return yardstick.cross_entropy(logits, batch[1])
+        return cross_entropy(logits, batch[1])
 
-    @jax.jit
     def held_out_loss(params, batch):
         return loss(params, batch, _convolutional_logits(params, train[0][:2000])[1])
 
-    workload = yardstick.Workload(loss, _convolutional_init, train, test, 32, 1200)
-    return SimpleNamespace(**workload._asdict(), held_out_loss=held_out_loss)
+    return Workload(loss, _convolutional_init, train, test, 32, 1200, 1e-2, held_out_loss)
 
 
-def shakespeare_large(yardstick):
-    """The yardstick's transformer at width 104 instead of 48, with 4.3 times the parameters."""
-    small = yardstick.WORKLOADS["shakespeare"]()
-    loss, init = yardstick.transformer(int(small.train.max()) + 1, 32, width=104)
-    workload = small._replace(loss=loss, init=init, steps=800)
-    return SimpleNamespace(**workload._asdict(), rates=(1e-3, 3e-3, 1e-2, 3e-2))
+def shakespeare_large(folder):
+    """The transformer at width 104 instead of 48, with 4.3 times the parameters."""
+    return shakespeare(folder, width=104)._replace(steps=800, first_rate=3e-3)
 
 
 HELD_OUT = {"fashion_batchnorm": fashion_batchnorm, "shakespeare_large": shakespeare_large}

@@ -1,4 +1,4 @@
-"""The yardstick's training loop, compiled once for all seeds and settings of an optimizer."""
+"""A workload, and a training loop that compiles once for all seeds and settings of an optimizer."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,30 +21,49 @@ def take_step(optimizer, value_fn, params, state):
     return optax.apply_updates(params, updates), state
 
 
-def trainer(workload, contender: Contender) -> Callable[..., float]:
-    """A function from a seed and a setting to the held-out loss, on the yardstick's batches."""
-    data = jax.device_put(workload.train)
-    size = len(jax.tree.leaves(data)[0])
-    held_out_loss = getattr(workload, "held_out_loss", None) or jax.jit(workload.loss)
+class Workload(NamedTuple):
+    loss: Callable[[Any, Any], jax.Array]  # (params, batch) -> mean loss
+    init: Callable[[jax.Array], Any]
+    train: Any
+    test: Any
+    batch_size: int
+    steps: int
+    first_rate: float = 3e-3  # where the sweep of a peer's rate begins
+    held_out_loss: Callable[[Any, Any], jax.Array] | None = None  # if it is not `loss`
+    prepare: Callable = lambda batch, key, fraction_done: batch
 
-    @jax.jit
-    def run(params, data, keys, setting, loss_scale, nan_rate):
-        optimizer = contender.build(workload.steps, setting)
+    def batch(self, data, key, fraction_done):
+        rows = jax.random.randint(key, (self.batch_size,), 0, len(jax.tree.leaves(data)[0]))
+        batch = jax.tree.map(lambda column: column[rows], data)
+        return self.prepare(batch, jax.random.fold_in(key, 2), fraction_done)
 
-        def step(carry, key):
-            rows = jax.random.randint(key, (workload.batch_size,), 0, size)
-            batch = jax.tree.map(lambda column: column[rows], data)
-            spoiled = jax.random.uniform(jax.random.fold_in(key, 1)) < nan_rate
-            scale = jnp.where(spoiled, jnp.nan, loss_scale)
-            return take_step(optimizer, lambda p: scale * workload.loss(p, batch), *carry), None
+    def trainer(self, contender: Contender) -> Callable[..., float]:
+        """A function from a seed and a setting to the held-out loss."""
+        data, held_out_loss = jax.device_put(self.train), jax.jit(self.held_out_loss or self.loss)
 
-        (params, state), _ = jax.lax.scan(step, (params, optimizer.init(params)), keys)
-        return contender.eval_params(state, params)
+        @jax.jit
+        def run(params, data, keys, setting, loss_scale, nan_rate, rise):
+            optimizer = contender.build(self.steps, setting)
 
-    def train(seed: int, setting: float, loss_scale: float = 1.0, nan_rate: float = 0.0) -> float:
-        init_key, batch_key = jax.random.split(jax.random.key(seed))
-        keys = jax.random.split(batch_key, workload.steps)
-        params = run(workload.init(init_key), data, keys, setting, loss_scale, nan_rate)
-        return float(held_out_loss(params, workload.test))
+            def step(carry, inputs):
+                key, fraction_done = inputs
+                batch = self.batch(data, key, fraction_done)
+                spoiled = jax.random.uniform(jax.random.fold_in(key, 1)) < nan_rate
+                scale = jnp.where(spoiled, jnp.nan, loss_scale)
 
-    return train
+                def value_fn(params):
+                    return scale * self.loss(params, batch) + rise * fraction_done
+
+                return take_step(optimizer, value_fn, *carry), None
+
+            inputs = keys, jnp.arange(self.steps) / self.steps
+            (params, state), _ = jax.lax.scan(step, (params, optimizer.init(params)), inputs)
+            return contender.eval_params(state, params)
+
+        def train(seed, setting, loss_scale=1.0, nan_rate=0.0, rise=0.0):
+            init_key, batch_key = jax.random.split(jax.random.key(seed))
+            keys = jax.random.split(batch_key, self.steps)
+            params = run(self.init(init_key), data, keys, setting, loss_scale, nan_rate, rise)
+            return float(held_out_loss(params, self.test))
+
+        return train

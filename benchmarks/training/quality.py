@@ -1,19 +1,13 @@
-"""Held-out loss against tuned Adam and the peers, and how little it moves under abuse."""
+"""Held-out loss against tuned and untuned peers, and how little it moves under abuse."""
 
 import statistics
 
-import sls_jax as sls
-from benchmarks.training.loop import Contender, trainer
-from benchmarks.training.peers import SEEDS, Results
+from benchmarks.training.contenders import FIRST_ALPHA, TUNED
 
-FIRST_ALPHA = 1e-4  # the default, passed as the setting so that other values need no compilation
-OURS = {
-    "with total_steps": Contender(lambda steps, a: sls.adam_linesearch(steps, init_alpha=a)),
-    "without": Contender(lambda _, a: sls.adam_linesearch(init_alpha=a), sls.eval_params),
-}
 ABUSES = {
     "loss × 1e6": {"loss_scale": 1e6},
     "loss × 1e-6": {"loss_scale": 1e-6},
+    "loss + 3t/T": {"rise": 3.0},
     "first α × 1e3": {"setting": FIRST_ALPHA * 1e3},
     "first α × 1e-3": {"setting": FIRST_ALPHA / 1e3},
     "1% NaN batches": {"nan_rate": 0.01},
@@ -30,33 +24,46 @@ def print_header(*names: str) -> None:
     print("|---" * len(names) + "|")
 
 
-def _mean_loss(train, seeds=SEEDS, **changes) -> float:
-    return statistics.mean(train(seed, **{"setting": FIRST_ALPHA} | changes) for seed in seeds)
-
-
 def _geometric_means(rows) -> list[float]:
     return [statistics.geometric_mean(column) for column in zip(*rows, strict=True)]
 
 
-def against_peers(workloads, peers, cache) -> None:
-    print_header("Workload", "Tuned Adam (rate)", *OURS, *peers)
+def _loss(results, column: str, seeds: int) -> float:
+    """`column` is the name of a contender, and may end in a share of the steps, such as `@0.5`."""
+    name, _, fraction = column.partition("@")
+    setting = results.best_rate(name) if name in TUNED else FIRST_ALPHA
+    return results.mean(name, setting, seeds, fraction=float(fraction or 1))
+
+
+def against_adam(all_results, columns, seeds: int) -> None:
+    print_header("Workload", "Tuned Adam (rate)", *columns)
     rows = []
-    for name, load in workloads.items():
-        workload = load()
-        results = Results(name, workload, cache)
-        tuned, rate = results.tuned()
-        losses = [_mean_loss(trainer(workload, ours)) for ours in OURS.values()]
-        rows.append([loss / tuned for loss in [*losses, *map(results.peer, peers)]])
-        print_row(name, f"{tuned:.4g} ({rate:g})", *rows[-1])
+    for name, results in all_results:
+        tuned = _loss(results, "Adam", seeds)
+        rows.append([_loss(results, column, seeds) / tuned for column in columns])
+        print_row(name, f"{tuned:.4g} ({results.best_rate('Adam'):g})", *rows[-1])
     print_row("geometric mean", "", *_geometric_means(rows))
 
 
-def under_abuse(workloads, seeds) -> None:
+def returns(results, columns, seeds: int) -> None:
+    """A return scatters so widely that the sweep uses all the seeds."""
+    print_header("Optimizer", "Mean return", "Standard deviation", "Worst seed")
+    for name in ["Adam", *columns]:
+        setting = results.best_rate(name, seeds) if name in TUNED else FIRST_ALPHA
+        found = [-results.loss(name, setting, seed) for seed in range(seeds)]
+        figures = statistics.mean(found), statistics.pstdev(found), min(found)
+        label = f"{name} ({setting:g})" if name in TUNED else name
+        print_row(label, *(f"{figure:.0f}" for figure in figures))
+
+
+def under_abuse(all_results, optimizer: str, seeds: int) -> None:
     print_header("Workload", *ABUSES)
     rows = []
-    for name, load in workloads.items():
-        train = trainer(load(), OURS["with total_steps"])
-        plain = _mean_loss(train, seeds)
-        rows.append([_mean_loss(train, seeds, **abuse) / plain for abuse in ABUSES.values()])
+    for name, results in all_results:
+        plain, *abused = (
+            results.mean(optimizer, seeds=seeds, **{"setting": FIRST_ALPHA} | abuse)
+            for abuse in [{}, *ABUSES.values()]
+        )
+        rows.append([loss / plain for loss in abused])
         print_row(name, *rows[-1])
     print_row("geometric mean", *_geometric_means(rows))
