@@ -14,6 +14,10 @@ TABLES = {
     "peers": speed.against_peers,
     "ablation": variants.ablation,
     "methods": methods.every_method,
+    "unwhitened": methods.unwhitened,
+    "whitened": methods.whitened,
+    "control-variate": methods.control_variate,
+    "audit": methods.audit,
 }
 
 

@@ -48,7 +48,7 @@ def _described(text: str) -> str:
     values = {
         k.arg: k.value.args[0] if isinstance(k.value, ast.Call) else k.value for k in call.keywords
     }
-    for kind in METHODS.values():
+    for kind in map(type, METHODS.values()):
         if kind.__name__ == call.func.id and dataclasses.is_dataclass(kind):
             return described(
                 kind(**{name: ast.literal_eval(value) for name, value in values.items()})

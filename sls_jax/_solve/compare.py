@@ -15,7 +15,7 @@ from sls_jax._objective.mean_loss import Loss, Objective, Sample
 from sls_jax._solve.minimize import minimize
 from sls_jax._solve.plan import prepared
 from sls_jax.methods._base import Iterate, Method, Move
-from sls_jax.methods._names import METHODS, resolve
+from sls_jax.methods._names import METHODS, name_of, resolve
 from sls_jax.methods._rivals import shared
 
 _DEFAULT_PASSES = 50
@@ -82,13 +82,13 @@ def compare(
 
 def _labelled(methods: Methods | None, finite: bool) -> dict[str, Method]:
     if methods is None:
-        kinds = METHODS.items()
-        return {n: k() for n, k in kinds if finite or not getattr(k, "_needs_exact_values", False)}
+        named = METHODS.items()
+        return {n: m for n, m in named if finite or not getattr(m, "_needs_exact_values", False)}
     if isinstance(methods, str | Method):
         methods = [methods]
     if not isinstance(methods, Mapping):
-        names, listed = {kind: name for name, kind in METHODS.items()}, list(methods)
-        methods = {m if isinstance(m, str) else names.get(type(m), repr(m)): m for m in listed}
+        listed = list(methods)
+        methods = {m if isinstance(m, str) else name_of(m): m for m in listed}
         if len(methods) < len(listed):
             raise ValueError("Two of the methods have the same name. Pass a dict, to label them.")
     if not methods:

@@ -9,15 +9,16 @@ from sls_jax.methods._rivals.cartis_scheinberg import CartisScheinberg
 from sls_jax.methods._rivals.friedlander_schmidt import FriedlanderSchmidt
 from sls_jax.methods._rivals.mahsereci_hennig import MahsereciHennig
 
-METHODS: dict[str, type[Method]] = {
-    "auto": Auto,
-    "paquette-scheinberg": PaquetteScheinberg,
-    "backtracking": Backtracking,
-    "stochastic-backtracking": StochasticBacktracking,
-    "cartis-scheinberg": CartisScheinberg,
-    "friedlander-schmidt": FriedlanderSchmidt,
-    "bollapragada": Bollapragada,
-    "mahsereci-hennig": MahsereciHennig,
+METHODS: dict[str, Method] = {
+    "auto": Auto(),
+    "paquette-scheinberg": PaquetteScheinberg(),
+    "paquette-scheinberg-whitened": PaquetteScheinberg(whiten=True),
+    "backtracking": Backtracking(),
+    "stochastic-backtracking": StochasticBacktracking(),
+    "cartis-scheinberg": CartisScheinberg(),
+    "friedlander-schmidt": FriedlanderSchmidt(),
+    "bollapragada": Bollapragada(),
+    "mahsereci-hennig": MahsereciHennig(),
 }
 
 
@@ -29,4 +30,10 @@ def resolve(method: str | Method) -> Method:
             f"Unknown method {method!r}. Choose from {', '.join(METHODS)}, or pass an instance of "
             "a class in sls_jax.methods."
         )
-    return METHODS[method]()
+    return METHODS[method]
+
+
+def name_of(method: Method) -> str:
+    """A label. It ignores every option but `whiten`."""
+    name = next((name for name, known in METHODS.items() if type(known) is type(method)), None)
+    return repr(method) if name is None else name + "-whitened" * getattr(method, "whiten", False)

@@ -1,7 +1,8 @@
 """The method as published: d = −g, independent samples, Chebyshev's sizes."""
 
 import dataclasses
-from typing import NamedTuple
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,26 +14,36 @@ from sls_jax._core.result import Status
 from sls_jax._core.transition import Rule
 from sls_jax._objective import estimates
 from sls_jax._objective.estimates import Enlarged, Moments
-from sls_jax._objective.mean_loss import Objective, Sample
-from sls_jax.methods._base import Iterate, Method, Move
-from sls_jax.methods._stopping import Monitor
+from sls_jax._objective.flatten import Layout
+from sls_jax._objective.mean_loss import Objective
+from sls_jax.methods import _control_variate, _staged
+from sls_jax.methods._base import Iterate, Move
+from sls_jax.methods._frames import Frame
+from sls_jax.methods._staged import PRECONDITIONED, Staged
 
-_PILOT = 256  # examples that measure the curvature
+# A whitened run samples between these shares of a pass. A smaller sample would save nothing beside
+# the exact passes, and would misjudge more variances. An exact pass is worth more than a larger
+# one, since it is also a new anchor.
+_LEAST_SHARE, _MOST_SHARE = 1 / 64, 1 / 2
 
 
-class Memory(NamedTuple):
-    curvature: jax.Array  # zero until it is measured
-    gradient: jax.Array  # the latest trial's g
-    values: jax.Array  # and its f⁰ and fˢ
-    chunks: jax.Array  # in its gradient sample and its function sample
-    monitor: Monitor
+class Trial(NamedTuple):
+    """The latest trial. It guides the next one's sample sizes, and an audit checks it."""
+
+    x: jax.Array
+    alpha: jax.Array
+    delta_squared: jax.Array
+    gradient: jax.Array
+    values: jax.Array  # f⁰ and fˢ
+    chunks: jax.Array  # in the gradient's sample and in the values'
 
 
 @dataclasses.dataclass(frozen=True)
-class PaquetteScheinberg(Method):
+class PaquetteScheinberg(Staged):
     """The stochastic line search of Paquette and Scheinberg, taken literally.
 
-    The defaults that have units come from L, the curvature along the first gradient.
+    The defaults that have units come from L, the curvature along the first gradient. With
+    `whiten` they refer to the whitened coordinates, in which the measured L is 1.
 
     Attributes:
         p_g: The probability with which ‖g − ∇f‖ ≤ κ_g α‖g‖.
@@ -46,6 +57,9 @@ class PaquetteScheinberg(Method):
         init_delta: The first δ. By default δ² starts at the first predicted decrease.
         theta: The fraction of the predicted decrease that a trial must achieve.
         gamma: The factor by which α and δ² grow and shrink.
+        whiten: Run in coordinates in which the loss is nearly round, never evaluate a point exactly
+            twice, and correct samples by a control variate. This is far faster, and the theorem
+            covers it too. The two variances are then those of the corrected estimates.
     """
 
     p_g: float = 0.9
@@ -59,6 +73,9 @@ class PaquetteScheinberg(Method):
     init_delta: float | None = None
     theta: float = 0.5
     gamma: float = 2.0
+    whiten: bool = False
+
+    _subsample: ClassVar[bool] = True  # not an option: a benchmark measures what samples save
 
     def __post_init__(self) -> None:
         Rule(init_delta=self.init_delta, theta=self.theta, gamma=self.gamma).checked()
@@ -73,91 +90,119 @@ class PaquetteScheinberg(Method):
                 require_between(name, getattr(self, name), 0)
 
     def _rule(self, curvature: jax.Array) -> Rule:
-        alphas = _given(self.init_alpha, 1 / curvature), _given(self.max_alpha, 16 / curvature)
-        return Rule(*alphas, self.init_delta, self.theta, self.gamma)
+        return rule_of(self, curvature)
 
-    def _accuracies(self, curvature: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """κ_g and ε_f."""
-        return _given(self.kappa_g, curvature / 2), _given(self.eps_f, curvature / 2)
+    def _needs_curvature(self) -> bool:
+        return None in (self.kappa_g, self.eps_f, self.init_alpha, self.max_alpha)
 
-    def _start(self, objective: Objective, x: jax.Array) -> Iterate:
-        units = (self.kappa_g, self.eps_f, self.init_alpha, self.max_alpha)
-        curvature = jnp.asarray(None not in units, x.dtype)  # no need to measure what is unused
-        values, chunks = jnp.zeros(2, x.dtype), jnp.ones(2, jnp.int32)
-        memory = Memory(curvature, jnp.zeros_like(x), values, chunks, Monitor.start(x))
-        return Iterate.start(x, transition.initial_state(self._rule(curvature), x.dtype), memory)
+    def _batch_shape(self, size: int, layout: Layout) -> tuple[int, int]:
+        if self.whiten:
+            return PRECONDITIONED._chunk_shape(size, layout)
+        return super()._batch_shape(size, layout)
 
-    def _move(
-        self, objective: Objective, now: Iterate, key: jax.Array, room: jax.Array, tol: jax.Array
-    ) -> tuple[Iterate, Move]:
-        return lax.cond(
-            now.memory.curvature == 0,
-            lambda: self._calibrate(objective, now, key, room),
-            lambda: self._trial(objective, now, key, room, tol),
-        )
+    def _first_memory(self, objective: Objective, x: jax.Array) -> Trial:
+        zeros = (jnp.zeros(shape, x.dtype) for shape in (x.shape, (), (), x.shape, 2))
+        return Trial(*zeros, chunks=jnp.ones(2, jnp.int32))  # type: ignore[misc]
 
-    def _calibrate(
-        self, objective: Objective, now: Iterate, key: jax.Array, room: jax.Array
-    ) -> tuple[Iterate, Move]:
-        value, curvature, cost = measure_curvature(objective, now.x, key, room)
-        search = transition.initial_state(self._rule(curvature), now.x.dtype)
-        calibrated = Iterate(now.x, value, search, now.memory._replace(curvature=curvature))
-        status, none = Status.first((Status.BUDGET, cost == 0)), jnp.int32(0)
-        move = Move(jnp.bool_(False), cost, status, jnp.zeros_like(value), none, none)
-        return trees.select(cost > 0, calibrated, now), move
+    def _with_sample(self, own: Trial, examples: jax.Array, chunks: jax.Array) -> Trial:
+        return own._replace(chunks=jnp.stack([chunks, chunks]))
 
-    def _trial(
+    def _attempt(
         self, objective: Objective, now: Iterate, key: jax.Array, room: jax.Array, tol: jax.Array
     ) -> tuple[Iterate, Move]:
         x, _, search, memory = now
-        rule = self._rule(memory.curvature)
+        rule, frame, anchored = self._rule(memory.curvature), memory.frame, self._anchors(objective)
         gradient_key, value_key = jax.random.split(key)
 
         drawn = self._draw_gradient(objective, now, gradient_key, room)
         value, gradient = drawn.moments.mean[0], drawn.moments.mean[1:]
-        slope, trial = -gradient @ gradient, x - search.alpha * gradient
+        error = self._gradient_variance(frame, drawn.moments) / objective.examples(drawn.chunks)
+        if anchored:
+            known = memory.anchor.is_at(x)
+            value, gradient = trees.select(known, memory.anchor[1:], (value, gradient))
+            chunks = jnp.where(known, objective.max_chunks, drawn.chunks)
+            # If a sample is not finite at x, the exact value must decide what that means.
+            sufficient = known | (drawn.sufficient & trees.all_finite((value, gradient)))
+            drawn = drawn._replace(chunks=chunks, sufficient=sufficient)
+        error = jnp.where(objective.is_exact(drawn.chunks), 0, error)
+        direction = -frame.solve(gradient)
+        slope, trial = direction @ gradient, x + search.alpha * direction
         usable = jnp.isfinite(value) & jnp.isfinite(slope) & jnp.any(gradient != 0)
 
         left = jnp.where(drawn.sufficient & usable, room - drawn.cost, 0)
         tested = self._draw_values(objective, now, trial, slope, value_key, left)
+        if anchored:
+            sufficient = tested.sufficient & jnp.isfinite(tested.moments.mean[0])
+            tested = tested._replace(sufficient=sufficient)
+            exact = known & ~tested.sufficient & (tested.cost + objective.size <= left)
+            frame, tested = lax.cond(
+                exact,
+                lambda: _exact_values(objective, now, trial, tested),
+                lambda: (memory.frame, tested),
+            )
         before, after, change = jnp.where(usable, tested.moments.mean, value)
         slack = transition.round_off(before)
         success = transition.sufficient_decrease(rule, search, change, slope, slack)
-        search = transition.advance(rule, search, slope, success, usable)
+        advanced = transition.advance(rule, search, slope, success, usable)
 
-        size = objective.examples(drawn.chunks)
-        error = self._gradient_variance(drawn.moments) / size
-        error = jnp.where(objective.is_exact(drawn.chunks), 0, error)
-        decrease = jnp.where(search.accepted, -change, 0)
-        monitor, status = memory.monitor.observe(tol, x, before, gradient, error, decrease)
+        decrease = jnp.where(advanced.accepted, -change, 0)
+        monitor, status = _staged.observe(now, tol, before, gradient, error, decrease)
         chunks = jnp.stack([drawn.chunks, tested.chunks])
-        memory = Memory(memory.curvature, gradient, jnp.stack([before, after]), chunks, monitor)
-        x, value = trees.select(search.accepted, (trial, after), (x, before))
+        rates = search.alpha, transition.delta_squared_for(rule, search, slope)
+        record = Trial(x, *rates, gradient, jnp.stack([before, after]), chunks)
+        x, value = trees.select(advanced.accepted, (trial, after), (x, before))
+        made = Iterate(
+            x, value, advanced, memory._replace(frame=frame, monitor=monitor, own=record)
+        )
 
+        # If a sample would cost too much, the next move evaluates x exactly, and the trial waits.
         tried = drawn.sufficient & (tested.sufficient | ~usable)
-        status = jnp.where(tried, status, Status.BUDGET.code)
-        sizes = size, objective.examples(tested.chunks)
-        move = Move(tried, drawn.cost + tested.cost, status, jnp.sqrt(-slope), *sizes)
-        return trees.select(tried, Iterate(x, value, search, memory), now), move
+        waits = ~known if anchored else jnp.bool_(False)
+        beyond = drawn.beyond_limit | tested.beyond_limit
+        stopped = Status.first((Status.SAMPLE_LIMIT, beyond), (Status.BUDGET, ~waits))
+        status = jnp.where(tried, status, stopped)
+        move = Move(
+            tried, drawn.cost + tested.cost, status, jnp.sqrt(-slope), *objective.examples(chunks)
+        )
+        waiting = now._replace(memory=memory._replace(wants_anchor=waits))
+        return _staged.either(tried, made, waiting), move
 
-    def _gradient_variance(self, found: Moments) -> jax.Array:
-        return _given(self.gradient_variance, found.variance[1:].sum())
+    def _anchors(self, objective: Objective) -> bool:
+        return self.whiten and objective.finite
+
+    def _limits(
+        self, objective: Objective, now: Iterate, room: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The first guess and the room for a corrected sample. A pass is kept to check the end."""
+        most = jnp.where(
+            now.memory.misled, 0, int(self._subsample * _MOST_SHARE * (objective.size - 1))
+        )
+        room = jnp.minimum(room - objective.size, most)
+        return objective.chunks_for(_LEAST_SHARE * objective.size), room
+
+    def _gradient_variance(self, frame: Frame, found: Moments) -> jax.Array:
+        return _given(self.gradient_variance, frame.variance(found))  # type: ignore[arg-type]
 
     def _draw_gradient(
         self, objective: Objective, now: Iterate, key: jax.Array, room: jax.Array
     ) -> Enlarged:
-        kappa_g, _ = self._accuracies(now.memory.curvature)
+        frame, anchor, alpha = now.memory.frame, now.memory.anchor, now.search.alpha
+        kappa_g, _ = accuracies_of(self, now.memory.curvature)
 
         def needed(found: Moments) -> jax.Array:
-            variance, norm = self._gradient_variance(found), jnp.linalg.norm(found.mean[1:])
-            size = sample_sizes.gradient_size(variance, now.search.alpha, norm, self.p_g, kappa_g)
+            norm = jnp.sqrt(found.mean[1:] @ frame.solve(found.mean[1:]))
+            variance = self._gradient_variance(frame, found)
+            size = sample_sizes.gradient_size(variance, alpha, norm, self.p_g, kappa_g)
             # A sample whose gradients all vanish may have missed the examples that matter.
             return jnp.where((norm == 0) & objective.finite, jnp.inf, size)
 
-        def estimate(sample: Sample) -> Moments:
-            return estimates.value_and_gradient(objective, now.x, sample)
-
-        guess = jnp.maximum(now.memory.chunks[0] // 8, 1)
+        if self._anchors(objective):
+            estimate = partial(_control_variate.value_and_gradient, objective, frame, anchor, now.x)
+            guess, room = self._limits(objective, now, jnp.where(anchor.is_at(now.x), 0, room))
+            return estimates.enlarge(objective, estimate, needed, guess, key, room, evaluations=2)
+        # A step can double α, which divides the size by 4. Begin below that, and enlarge.
+        guess = jnp.maximum(now.memory.own.chunks[0] // 8, 1)
+        estimate = partial(frame.estimate, objective, now.x)
         return estimates.enlarge(objective, estimate, needed, guess, key, room)
 
     def _draw_values(
@@ -169,35 +214,53 @@ class PaquetteScheinberg(Method):
         key: jax.Array,
         room: jax.Array,
     ) -> Enlarged:
-        _, eps_f = self._accuracies(now.memory.curvature)
-        rule, alpha = self._rule(now.memory.curvature), now.search.alpha
+        _, eps_f = accuracies_of(self, now.memory.curvature)
+        rule, alpha, anchor = self._rule(now.memory.curvature), now.search.alpha, now.memory.anchor
         delta_squared = transition.delta_squared_for(rule, now.search, slope)
 
-        def needed(found: Moments) -> jax.Array:
-            variance = _given(self.value_variance, found.variance[:2].max())
+        def size_for(variance: jax.Array) -> jax.Array:
+            variance = _given(self.value_variance, variance)
             return sample_sizes.function_size(
                 variance, alpha, jnp.sqrt(-slope), delta_squared, self.p_f, eps_f, self.theta
             )
 
-        def estimate(sample: Sample) -> Moments:
-            return estimates.values(objective, now.x, trial, sample)
+        def needed(found: Moments) -> jax.Array:
+            return size_for(found.variance[:2].max())
 
-        guess = jnp.maximum(now.memory.chunks[1] // 32, 1)
-        return estimates.enlarge(objective, estimate, needed, guess, key, room, evaluations=2)
+        evaluations: Any = 2
+        if self._anchors(objective):
+            estimate = partial(_control_variate.values, objective, anchor, now.x, trial)
+            guess, room = self._limits(objective, now, room)
+            # Examples differ by about the curvature's own term. If that already asks for too many,
+            # none is drawn.
+            guess = jnp.maximum(guess, objective.chunks_for(size_for((alpha**2 * slope / 2) ** 2)))
+            evaluations = jnp.where(anchor.is_at(now.x), jnp.int32(2), 3)
+        else:
+            estimate = partial(estimates.values, objective, now.x, trial)
+            guess = jnp.maximum(now.memory.own.chunks[1] // 32, 1)  # this size goes as α⁻⁴
+        return estimates.enlarge(objective, estimate, needed, guess, key, room, evaluations)
 
 
-def measure_curvature(
-    objective: Objective, x: jax.Array, key: jax.Array, room: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The value, a positive curvature along the gradient, and their cost (zero without room)."""
-    chunks = objective.chunks_for(_PILOT)
-    pilot = Sample(0, jnp.where(2 * objective.examples(chunks) <= room, chunks, 0), key)
-    mean = estimates.value_and_gradient(objective, x, pilot).mean
-    curvature = estimates.curvature(objective, x, mean[1:], pilot)
-    # Where the loss is linear, settle for a first step of unit length.
-    for fallback in (jnp.linalg.norm(mean[1:]), 1):
-        curvature = jnp.where(jnp.isfinite(curvature) & (curvature > 0), curvature, fallback)
-    return mean[0], curvature, 2 * objective.examples(pilot.stop)
+def rule_of(method: Any, curvature: jax.Array) -> Rule:
+    """α starts at 1/L. The theorem needs a cap, and 16/L leaves room for flatter regions."""
+    alphas = _given(method.init_alpha, 1 / curvature), _given(method.max_alpha, 16 / curvature)
+    return Rule(*alphas, getattr(method, "init_delta", None), method.theta, method.gamma)
+
+
+def accuracies_of(method: PaquetteScheinberg, curvature: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """κ_g and ε_f. At L/2, each kind of error is of the size of the curvature's own term."""
+    return _given(method.kappa_g, curvature / 2), _given(method.eps_f, curvature / 2)
+
+
+def _exact_values(
+    objective: Objective, now: Iterate, trial: jax.Array, so_far: Enlarged
+) -> tuple[Frame, Enlarged]:
+    """For a trial from the anchor. If it is accepted, its gradient is then known as well."""
+    chunks, before = jnp.int32(objective.max_chunks), now.memory.anchor.value
+    frame, found, _ = now.memory.frame.survey(objective, trial, chunks)
+    moments = so_far.moments._replace(mean=jnp.stack([before, found.value, found.value - before]))
+    cost, sufficient = so_far.cost + objective.size, jnp.bool_(True)
+    return frame, so_far._replace(moments=moments, chunks=chunks, cost=cost, sufficient=sufficient)
 
 
 def _given(option: float | None, default: jax.Array) -> jax.Array:

@@ -11,6 +11,9 @@ from sls_jax._core.result import Status
 from sls_jax._core.types import Scalar
 
 _IDLE_LIMIT = 200  # α crosses the whole range of float32 in fewer steps
+_REST = 30  # trials with no measurable decrease, after which the estimate has nothing to go on
+_WARM_UP = 16  # trials before a stretch is long enough to lie along the flat directions
+_FLATTEST = 1 / 4  # in whitened coordinates. It sets when a claim is checked, not whether it holds
 
 
 def tolerated_gap(tol: Scalar, value: jax.Array, decrease: jax.Array) -> jax.Array:
@@ -27,7 +30,7 @@ class _Anchor(NamedTuple):
 
 
 class Monitor(NamedTuple):
-    """Estimates f − f* as ‖∇f‖²/2μ for a method that has no model of the curvature.
+    """Claims convergence when ‖∇f‖²/2μ, its estimate of f − f*, is small. It can be wrong.
 
     μ is the curvature between now and a point from the first half of the run. Progress over so
     long a stretch lies along the flat directions, where the remaining decrease is. Flatter ones
@@ -40,11 +43,19 @@ class Monitor(NamedTuple):
     idle: jax.Array  # trials since the last one that measurably lowered the loss
     decrease: jax.Array
     curvature: jax.Array
+    felt: jax.Array  # the parameters that have had a gradient
 
     @classmethod
     def start(cls, x: jax.Array) -> "Monitor":
         anchor = _Anchor(x, jnp.zeros_like(x), jnp.zeros((), x.dtype))
-        return cls(anchor, anchor, jnp.int32(0), jnp.int32(0), *jnp.zeros(2, x.dtype))
+        return cls(
+            anchor,
+            anchor,
+            jnp.int32(0),
+            jnp.int32(0),
+            *jnp.zeros(2, x.dtype),
+            jnp.zeros(x.shape, bool),
+        )
 
     def observe(
         self,
@@ -54,11 +65,12 @@ class Monitor(NamedTuple):
         gradient: jax.Array,
         gradient_error: jax.Array,
         decrease: jax.Array,
+        whitened: jax.Array | None = None,
     ) -> tuple["Monitor", jax.Array]:
         """Take note of a trial from `x`, and return a status code.
 
         `gradient_error` is the mean squared error of `gradient`, and `decrease` is zero for a
-        trial that was rejected.
+        trial that was rejected. In whitened coordinates, `whitened` is PPᵀ times the gradient.
         """
         here, steps = _Anchor(x, gradient, self.decrease), self.steps + 1
         renew = (steps & (steps - 1)) == 0
@@ -70,15 +82,24 @@ class Monitor(NamedTuple):
         blind = self.decrease - older.decrease <= transition.round_off(value)
         curvature = jnp.where(blind & (self.curvature > 0), self.curvature, curvature)
         newer = trees.select(renew, here, self.newer)
-        monitor = Monitor(older, newer, steps, idle, self.decrease + decrease, curvature)
+        felt = self.felt | (gradient != 0)
+        monitor = Monitor(older, newer, steps, idle, self.decrease + decrease, curvature, felt)
 
-        squared = (jnp.linalg.norm(gradient) + 2 * jnp.sqrt(gradient_error)) ** 2
-        remaining = jnp.where((curvature > 0) & (steps > 16), squared / curvature / 2, jnp.inf)
-        remaining += monitor.decrease - older.decrease
-        stationary = (squared == 0) & ((monitor.decrease > 0) | (value == 0))
-        converged = stationary | (remaining <= tolerated_gap(tol, value, monitor.decrease))
+        norm = jnp.linalg.norm(gradient) if whitened is None else jnp.sqrt(gradient @ whitened)
+        squared = (norm + 2 * jnp.sqrt(gradient_error)) ** 2
+        if whitened is None:
+            measured = (curvature > 0) & (steps > _WARM_UP)
+            remaining = jnp.where(measured, squared / curvature / 2, jnp.inf)
+            remaining += monitor.decrease - older.decrease
+        else:
+            # After an accepted trial, the check can begin from what that trial has evaluated.
+            remaining = jnp.where(decrease > 0, squared / _FLATTEST / 2, jnp.inf)
+        # With no gradient anywhere, ever, a flat loss cannot be told from a minimum.
+        flat = (squared == 0) & (monitor.decrease <= 0) & (value != 0)
+        at_rest = ~flat & ((squared == 0) | ((gradient_error == 0) & (idle >= _REST)))
+        claims = at_rest | (remaining <= tolerated_gap(tol, value, monitor.decrease))
         return monitor, Status.first(
             (Status.NOT_FINITE, ~trees.all_finite((value, gradient))),
-            (Status.CONVERGED, converged),
             (Status.STALLED, idle >= _IDLE_LIMIT),
+            (Status.CONVERGED, claims),
         )

@@ -14,12 +14,13 @@ from sls_jax._core.types import PyTree
 from sls_jax._objective import estimates, placement
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Loss, Sample
-from sls_jax._objective.sources import Source
 from sls_jax._solve.minimize import minimize
 from sls_jax._solve.plan import Inputs, Plan, prepared, seed_of
 from sls_jax._solve.state import SolverState, opened
 from sls_jax.methods import PaquetteScheinberg
 from sls_jax.methods._base import Iterate
+from sls_jax.methods._names import resolve
+from sls_jax.methods._published import accuracies_of
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -67,14 +68,15 @@ def audit(
     params: PyTree,
     data: Any,
     args: tuple[Any, ...] = (),
-    method: PaquetteScheinberg | None = None,
+    method: PaquetteScheinberg | str | None = None,
     *,
     max_passes: float = 100,
     key: jax.Array | int | None = None,
 ) -> Audit:
-    """Run the literal method on a finite data set, and check each estimate against the truth.
+    """Run `PaquetteScheinberg` on a finite data set, and check each estimate against the truth.
 
-    Each trial takes two more passes. The arguments are those of `minimize`.
+    With `whiten`, lengths are those of each trial's whitened coordinates. Each trial takes three
+    more passes. The arguments are those of `minimize`.
 
     Examples:
         >>> from sls_jax import problems, theory
@@ -83,65 +85,51 @@ def audit(
         >>> print((report.gradient_error <= 1).mean() > 0.9)
         True
     """
-    if method is None or method == "paquette-scheinberg":
-        method = PaquetteScheinberg()
-    if not isinstance(method, PaquetteScheinberg):
+    chosen = resolve(method or PaquetteScheinberg())
+    if not isinstance(chosen, PaquetteScheinberg):
         raise TypeError(f"The conditions are those of methods.PaquetteScheinberg, not {method!r}.")
     if callable(data):
         raise ValueError("An audit needs exact values. Draw a data set from the stream first.")
     loss, data, args = prepared(loss, data, args, None)
     params, data, args = placement.to_auto_axes((params, data, args))
     layout = Layout.of(params, placement.vector_sharding(params))
-    plan = Plan(loss, method, layout)
+    plan = Plan(loss, chosen, layout)
     with placement.mesh_context((params, data, args)):
         source, _table = plan.open(data, args, np.asarray(seed_of(key)))
-        x = layout.flatten(params)
-    rows, search = [], None
+    rows = []
 
     def check(state: SolverState) -> None:
-        nonlocal x, search
-        now = opened(state).iterate
-        if search is None:
-            search = transition.initial_state(method._rule(now.memory.curvature), x.dtype)
-        rows.append(np.asarray(_errors(plan, layout, source, args, x, search, now)))
-        x, search = now.x, now.search
+        rows.append(np.asarray(_errors(plan, Inputs(source, args), opened(state).iterate)))
 
     result = minimize(
-        loss, params, data, args, method, max_passes=max_passes, key=key, callback=check
+        loss, params, data, args, chosen, max_passes=max_passes, key=key, callback=check
     )
     table = np.array(rows, float).reshape(-1, 5)
-    return Audit(table[:, 0], table[:, 1], table[:, 2:4], table[:, 4], method, result)
+    return Audit(table[:, 0], table[:, 1], table[:, 2:4], table[:, 4], chosen, result)
 
 
-@functools.partial(jax.jit, static_argnames=("plan", "layout"))
-def _errors(
-    plan: Plan,
-    layout: Layout,
-    source: Source,
-    args: tuple[Any, ...],
-    x: jax.Array,
-    search: transition.LinesearchState,
-    after: Iterate,
-) -> jax.Array:
-    """One row of the audit, for the trial that `search` made from `x`."""
-    objective, method, memory = plan.objective(Inputs(source, args)), plan.method, after.memory
+@functools.partial(jax.jit, static_argnames="plan")
+@jax.default_matmul_precision("highest")
+def _errors(plan: Plan, inputs: Inputs, after: Iterate) -> jax.Array:
+    """One row of the audit, for the trial that led to `after`. Lengths are in the run's frame."""
+    objective, method, memory = plan.objective(inputs), plan.method, after.memory
     assert isinstance(method, PaquetteScheinberg)
-    everything, gradient = Sample(0, objective.max_chunks), memory.gradient
+    x, alpha, delta_squared, gradient, values, chunks = memory.own
+    everything, solve = Sample(0, objective.max_chunks), memory.frame.solve
     true_gradient = estimates.value_and_gradient(objective, x, everything).mean[1:]
-    true_values = estimates.values(objective, x, x - search.alpha * gradient, everything).mean
+    true_values = estimates.values(objective, x, x - alpha * solve(gradient), everything).mean
 
-    kappa_g, eps_f = method._accuracies(memory.curvature)
-    rule, step = method._rule(memory.curvature), search.alpha * jnp.linalg.norm(gradient)
-    delta_squared = transition.delta_squared_for(rule, search, -gradient @ gradient)
-    exact_gradient, exact_values = objective.is_exact(memory.chunks)
-    gradient_error = jnp.linalg.norm(gradient - true_gradient)
-    errors = abs(memory.values - true_values[:2])
+    kappa_g, eps_f = accuracies_of(method, memory.curvature)
+    step = alpha * jnp.sqrt(gradient @ solve(gradient))
+    exact_gradient, exact_values = objective.is_exact(chunks)
+    gradient_error = jnp.sqrt((gradient - true_gradient) @ solve(gradient - true_gradient))
+    errors = abs(values - true_values[:2])
     errors = jnp.where(exact_values | after.search.skipped, jnp.nan, errors)
     return jnp.hstack(
         [
             jnp.where(exact_gradient, jnp.nan, gradient_error / (kappa_g * step)),
             errors.max() / (eps_f * step * step),
-            (errors / (rule.theta * delta_squared)) ** 2,
+            (errors / (method.theta * delta_squared)) ** 2,
             jnp.where(after.search.accepted, true_values[2], 0),
         ]
     )

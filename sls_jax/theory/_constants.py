@@ -11,6 +11,7 @@ from sls_jax._core import sample_sizes
 from sls_jax._core.checks import require_between
 from sls_jax._core.types import Scalar
 from sls_jax.methods import PaquetteScheinberg
+from sls_jax.methods._published import accuracies_of, rule_of
 from sls_jax.theory._renewal import renewal_reward_bound
 
 _MARGIN = 1.001  # keeps `Constants.sufficient` clear of round-off at each limit
@@ -112,23 +113,26 @@ class Constants:
 
     @classmethod
     def of(cls, method: PaquetteScheinberg, smoothness: float) -> "Constants":
-        """Those of a configured method, supposing that the curvature which it measures is L."""
+        """Those of a configured method, supposing that the curvature which it measures is L.
+
+        A whitened method measures 1, and its `smoothness` is that of the whitened loss.
+        """
         if not isinstance(method, PaquetteScheinberg):
             raise TypeError(f"The theorem is about methods.PaquetteScheinberg, not {method!r}.")
         require_between("smoothness", smoothness, 0)
-        unit = jnp.ones(())
+        unit, measured = jnp.ones(()), 1.0 if method.whiten else smoothness
 
         def scaled(option: float | None, default: Scalar, power: int) -> float:
-            return float(default) * smoothness**power if option is None else option
+            return float(default) * measured**power if option is None else option
 
-        kappa_g, eps_f = method._accuracies(unit)
+        kappa_g, eps_f = accuracies_of(method, unit)
         return cls(
             smoothness=smoothness,
             p_g=method.p_g,
             p_f=method.p_f,
             kappa_g=scaled(method.kappa_g, kappa_g, 1),
             eps_f=scaled(method.eps_f, eps_f, 1),
-            max_alpha=scaled(method.max_alpha, method._rule(unit).max_alpha, -1),
+            max_alpha=scaled(method.max_alpha, rule_of(method, unit).max_alpha, -1),
             theta=method.theta,
             gamma=method.gamma,
         )

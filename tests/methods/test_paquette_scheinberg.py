@@ -9,6 +9,7 @@ import pytest
 
 import sls_jax as sls
 from sls_jax._core import sample_sizes
+from sls_jax._solve.state import opened
 from sls_jax.methods import PaquetteScheinberg
 
 DRAWS, START = 300, np.array([1.0, -1.0], np.float32)
@@ -28,12 +29,12 @@ def first_trials(method, data=gaussian):
     init, step = sls.solver(noisy_bowl, method)
     keys = jax.random.split(jax.random.key(0), DRAWS)
     state = jax.jit(lambda: jax.lax.map(lambda key: step(init(START, data, key=key), data), keys))()
-    gradient, values = (
-        np.asarray(a) for a in (state._iterate.memory.gradient, state._iterate.memory.values)
-    )
+    progress = opened(state)
+    latest = progress.iterate.memory.own
+    gradient, values = np.asarray(latest.gradient), np.asarray(latest.values)
     trial = START - method.init_alpha * gradient
     errors = values - np.column_stack([np.full(DRAWS, START @ START / 2), (trial**2).sum(1) / 2])
-    return gradient, errors, np.asarray(state._sizes)
+    return gradient, errors, np.asarray(progress.sizes)
 
 
 BASE = PaquetteScheinberg(kappa_g=0.5, eps_f=1.0, init_alpha=0.5, max_alpha=1.0, init_delta=10.0)
@@ -94,3 +95,10 @@ def test_sizes_stop_at_the_whole_set_whatever_the_unit_of_the_loss():
 def test_constants_out_of_range_are_named(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         PaquetteScheinberg(**option)
+
+
+def test_a_stream_says_when_no_sample_would_do():
+    method = dataclasses.replace(BASE, value_variance=1e9)
+    with pytest.warns(UserWarning, match="sample"):
+        result = sls.minimize(noisy_bowl, START, gaussian, method=method)
+    assert result.status == "sample-limit" and result.samples < 1e7

@@ -1,6 +1,9 @@
 """The six methods that ours is set against: what they share, and what is each one's own."""
 
+import dataclasses
 import math
+import pickle
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +12,7 @@ import pytest
 
 import sls_jax as sls
 from sls_jax import methods
+from sls_jax.methods._names import METHODS
 
 EXACT = ["backtracking", "cartis-scheinberg"]
 FIXED_BATCH = ["stochastic-backtracking", "mahsereci-hennig"]
@@ -32,10 +36,10 @@ def exact(w):
 BEST = exact(np.linalg.lstsq(X, Y)[0])
 
 
-def run(method, max_passes=300, scale=1.0, wall=np.inf, y=Y, **options):
+def run(method, max_passes=300, scale=1.0, wall=np.inf, x=X, y=Y, **options):
     args = np.float32(scale), np.float32(wall)
     return sls.minimize(
-        loss, START, (X, y), args, method, max_passes=max_passes, progress=False, **options
+        loss, START, (x, y), args, method, max_passes=max_passes, progress=False, **options
     )
 
 
@@ -50,7 +54,7 @@ def stream(key, n):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_it_descends_and_claims_only_what_it_reached(name):
-    result = run(name, 2000)
+    result = run(name, 200 if name in FIXED_BATCH else 2000)
     gap = exact(result.params) - BEST
     assert gap < 0.03 * (exact(START) - BEST)
     assert result.success == (name not in FIXED_BATCH)
@@ -89,6 +93,74 @@ def test_a_resumed_run_is_the_same_run(name, tmp_path):
     # A sample that the first budget cut short was paid for, so the resumed run may end sooner.
     assert resumed.passes[-1] > 8
     np.testing.assert_array_equal(resumed.value, whole.value[: len(resumed.value)])
+
+
+# The trials, the evaluations and the parameters after 20 passes, as release 0.1 gave them.
+RELEASED = {
+    "paquette-scheinberg": (10, 20336, [3.162083, -2.052158, 1.410817, 1.688257]),
+    "backtracking": (18, 19968, [3.021362, -1.927043, 1.609164, 1.99649]),
+    "cartis-scheinberg": (12, 20384, [2.860979, -1.939936, 1.802669, 2.314482]),
+    "stochastic-backtracking": (52, 20480, [3.032106, -1.940926, 1.794601, 3.19004]),
+    "mahsereci-hennig": (155, 20480, [3.004571, -1.954423, 1.86929, 3.871999]),
+    "friedlander-schmidt": (47, 20128, [3.00321, -1.98736, 1.822322, 3.803342]),
+    "bollapragada": (56, 19696, [3.012923, -1.995955, 1.891231, 3.848863]),
+}
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_without_whitening_the_iterates_are_the_released_ones(name):
+    result, (trials, samples, params) = run(name, 20), RELEASED[name]
+    assert (len(result.history.alpha), result.samples) == (trials, samples)
+    # L-BFGS amplifies round-off.
+    np.testing.assert_allclose(result.params, params, 3e-3 if "schmidt" in name else 1e-4)
+
+
+def test_methods_that_were_pickled_before_whitening_still_run():
+    path = Path(__file__).parents[1] / "stored/pickles-0.1/methods.pickle"
+    stored = jax.tree.leaves(pickle.loads(path.read_bytes()))
+    found = [method for method in stored if not isinstance(method, methods.Auto)]
+    assert len(set(map(type, found))) == 7 and not any(method.whiten for method in found)
+    assert all(method == dataclasses.replace(method) for method in found)
+    literal = next(m for m in found if isinstance(m, methods.PaquetteScheinberg))
+    assert exact(run(literal, 20).params) < exact(START) / 4
+
+
+# Columns in which a gradient method sees too little of what is left.
+DISGUISES = {
+    "tiny": np.diag([1, 1, 1, 1e-6]),
+    "huge": np.diag([1e5, 1, 1, 1]),
+    "collinear": np.array([[1, 0, 0, 1], [0, 1, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1e-3]]),
+}
+
+
+@pytest.mark.parametrize("name", [name for name in RELEASED if name not in FIXED_BATCH])
+def test_what_it_cannot_see_is_not_called_converged(name):
+    for matrix in DISGUISES.values():
+        result = run(name, 1000, x=np.float32(X @ matrix))
+        assert not result.success or exact(matrix @ result.params) - BEST < 1e-4 * BEST
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_whitening_takes_the_units_out(name):
+    units = np.float32([1e4, 1, 1e-2, 1e-6])
+    result = run(
+        dataclasses.replace(METHODS[name], whiten=True),
+        100 if name in FIXED_BATCH else 300,
+        x=X * units,
+    )
+    gap = exact(units * result.params) - BEST
+    assert result.passes <= 300 and gap < (0.1 if name in FIXED_BATCH else 1e-4) * BEST
+    assert result.success or name in FIXED_BATCH
+
+
+def test_no_product_is_left_for_an_accelerator_to_round():
+    """The Gaussian process's Gram matrix is not positive definite in bfloat16."""
+    init, step = sls.solver(loss, "mahsereci-hennig")
+    args = np.float32(1), np.float32(np.inf)
+    state = jax.eval_shape(lambda: init(START, (X, Y), args))
+    lines = jax.jit(step).lower(state, (X, Y), args).as_text().splitlines()
+    products = [line for line in lines if "stablehlo.dot_general" in line]
+    assert products and all("HIGHEST" in line for line in products)
 
 
 @pytest.mark.parametrize("name", EXACT)

@@ -13,8 +13,10 @@ from sls_jax._objective import estimates
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Objective, Sample
 from sls_jax.methods._base import Iterate, Move
+from sls_jax.methods._published import rule_of
 from sls_jax.methods._rivals import shared
-from sls_jax.methods._rivals.shared import Memory, Rival
+from sls_jax.methods._rivals.shared import Rival
+from sls_jax.methods._staged import observe
 
 
 class Exact(NamedTuple):
@@ -31,11 +33,13 @@ class Backtracking(Rival):
             along the first gradient.
         theta: The fraction of the predicted decrease that a trial must achieve.
         gamma: The factor by which α shrinks.
+        whiten: Run in the whitened coordinates of `PaquetteScheinberg`.
     """
 
     init_alpha: float | None = None
     theta: float = 0.5
     gamma: float = 2.0
+    whiten: bool = False
 
     _needs_exact_values = True
 
@@ -43,8 +47,8 @@ class Backtracking(Rival):
         Rule(theta=self.theta, gamma=self.gamma).checked()
         shared.require_positive(self, "init_alpha")
 
-    def _chunk_shape(self, size: int, layout: Layout) -> tuple[int, int]:
-        return 256, 2
+    def _batch_shape(self, size: int, layout: Layout) -> tuple[int, int]:
+        return 256, 2  # it needs no variances
 
     def _rule(self, curvature: jax.Array) -> Rule:
         first = 16 / curvature if self.init_alpha is None else self.init_alpha
@@ -56,13 +60,16 @@ class Backtracking(Rival):
     def _attempt(
         self, objective: Objective, now: Iterate, key: jax.Array, room: jax.Array, tol: jax.Array
     ) -> tuple[Iterate, Move]:
-        x, value, search, (curvature, _, (known, gradient)) = now
-        rule = self._rule(curvature)
+        x, value, search, memory = now
+        rule, (known, gradient) = self._rule(memory.curvature), memory.own
         chunks = shared.affordable(objective, objective.max_chunks, room)
-        slope, trial = -gradient @ gradient, x - search.alpha * gradient
-        found = estimates.value_and_gradient(objective, trial, Sample(0, chunks)).mean
+        if self.whiten:  # the stage has evaluated its first point
+            known, (_, value, gradient) = jnp.bool_(True), memory.anchor
+        direction = -memory.frame.solve(gradient)
+        slope, trial = direction @ gradient, x + search.alpha * direction
+        frame, found, _ = memory.frame.survey(objective, trial, chunks)
 
-        change, slack = found[0] - value, transition.round_off(value)
+        change, slack = found.value - value, transition.round_off(value)
         success = transition.sufficient_decrease(rule, search, change, slope, slack)
         advanced = transition.advance(rule, search, slope, success, shared.is_usable(value, slope))
         search = trees.select(known, advanced, search)
@@ -71,10 +78,8 @@ class Backtracking(Rival):
 
         cost = objective.examples(chunks)
         move = shared.account(known, cost, status, gradient, cost)
-        x, value, gradient = trees.select(
-            search.accepted | ~known, (trial, found[0], found[1:]), (x, value, gradient)
-        )
-        memory = Memory(curvature, monitor, Exact(jnp.bool_(True), gradient))
+        x, value, gradient = trees.select(search.accepted | ~known, (*found,), (x, value, gradient))
+        memory = memory._replace(frame=frame, monitor=monitor, own=Exact(jnp.bool_(True), gradient))
         return Iterate(x, value, search, memory), move
 
 
@@ -92,6 +97,7 @@ class StochasticBacktracking(Rival):
         max_alpha: The largest step size. By default 16/L.
         theta: The fraction of the predicted decrease that a trial must achieve.
         gamma: The factor by which α grows and shrinks.
+        whiten: Run in the whitened coordinates of `PaquetteScheinberg`.
     """
 
     batch_size: int = 128
@@ -99,17 +105,18 @@ class StochasticBacktracking(Rival):
     max_alpha: float | None = None
     theta: float = 0.5
     gamma: float = 2.0
+    whiten: bool = False
 
     def __post_init__(self) -> None:
         Rule(theta=self.theta, gamma=self.gamma).checked()
         require_count("batch_size", self.batch_size, 2)
         shared.require_positive(self, "init_alpha", "max_alpha")
 
-    def _chunk_shape(self, size: int, layout: Layout) -> tuple[int, int]:
+    def _batch_shape(self, size: int, layout: Layout) -> tuple[int, int]:
         return min(self.batch_size, 256), 2
 
     def _rule(self, curvature: jax.Array) -> Rule:
-        return shared.capped_rule(self, curvature)
+        return rule_of(self, curvature)
 
     def _attempt(
         self, objective: Objective, now: Iterate, key: jax.Array, room: jax.Array, tol: jax.Array
@@ -121,7 +128,8 @@ class StochasticBacktracking(Rival):
         for_gradient, for_values = (Sample(0, chunks, part) for part in jax.random.split(key))
 
         gradient = estimates.value_and_gradient(objective, x, for_gradient).mean[1:]
-        slope, trial = -gradient @ gradient, x - search.alpha * gradient
+        direction = -memory.frame.solve(gradient)
+        slope, trial = direction @ gradient, x + search.alpha * direction
         before, after, change = estimates.values(objective, x, trial, for_values).mean
         slack = transition.round_off(before)
         success = transition.sufficient_decrease(rule, search, change, slope, slack)
@@ -130,7 +138,7 @@ class StochasticBacktracking(Rival):
         # A collapse of α would pass for convergence, so only exact gradients count as evidence.
         error = shared.gradient_error(objective, gradient, jnp.inf, chunks)
         decrease = jnp.where(search.accepted, -change, 0)
-        monitor, status = memory.monitor.observe(tol, x, before, gradient, error, decrease)
+        monitor, status = observe(now, tol, before, gradient, error, decrease)
         x, value = trees.select(search.accepted, (trial, after), (x, before))
         size = objective.examples(chunks)
         move = shared.account(True, 3 * size, status, gradient, size)

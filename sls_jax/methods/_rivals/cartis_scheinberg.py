@@ -14,8 +14,9 @@ from sls_jax._objective import estimates
 from sls_jax._objective.estimates import Enlarged, Moments
 from sls_jax._objective.mean_loss import Objective, Sample
 from sls_jax.methods._base import Iterate, Move
+from sls_jax.methods._published import rule_of
 from sls_jax.methods._rivals import shared
-from sls_jax.methods._rivals.shared import Memory, Rival
+from sls_jax.methods._rivals.shared import Rival
 
 
 class Sampled(NamedTuple):
@@ -33,6 +34,7 @@ class CartisScheinberg(Rival):
         max_alpha: The largest step size. By default 16/L.
         theta: The fraction of the predicted decrease that a trial must achieve.
         gamma: The factor by which α grows and shrinks.
+        whiten: Run in the whitened coordinates of `PaquetteScheinberg`.
     """
 
     p_g: float = 0.9
@@ -41,6 +43,7 @@ class CartisScheinberg(Rival):
     max_alpha: float | None = None
     theta: float = 0.5
     gamma: float = 2.0
+    whiten: bool = False
 
     _needs_exact_values = True
 
@@ -50,7 +53,7 @@ class CartisScheinberg(Rival):
         shared.require_positive(self, "kappa_g", "init_alpha", "max_alpha")
 
     def _rule(self, curvature: jax.Array) -> Rule:
-        return shared.capped_rule(self, curvature)
+        return rule_of(self, curvature)
 
     def _first_memory(self, objective: Objective, x: jax.Array) -> Sampled:
         return Sampled(jnp.int32(0))
@@ -58,26 +61,32 @@ class CartisScheinberg(Rival):
     def _attempt(
         self, objective: Objective, now: Iterate, key: jax.Array, room: jax.Array, tol: jax.Array
     ) -> tuple[Iterate, Move]:
-        x, value, search, (curvature, _, own) = now
-        rule, known = self._rule(curvature), own.chunks > 0
+        x, value, search, memory = now
+        rule, frame = self._rule(memory.curvature), memory.frame
+        known = self.whiten | (memory.own.chunks > 0)  # a stage has evaluated its first point
         drawn = self._draw_gradient(objective, now, key, jnp.where(known, room - objective.size, 0))
         gradient = drawn.moments.mean[1:]
-        slope, trial = -gradient @ gradient, x - search.alpha * gradient
+        direction = -frame.solve(gradient)
+        slope, trial = direction @ gradient, x + search.alpha * direction
 
         left = jnp.where(drawn.sufficient | ~known, room - drawn.cost, 0)
         chunks = shared.affordable(objective, objective.max_chunks, left)
-        after = shared.mean_loss(objective, trial, Sample(0, chunks))
+        if self.whiten:  # then a renewal at this point costs nothing
+            frame, (_, after, _), _ = frame.survey(objective, trial, chunks)
+        else:
+            after = shared.mean_loss(objective, trial, Sample(0, chunks))
         # No allowance for round-off, which would let the loss rise.
         success = transition.sufficient_decrease(rule, search, after - value, slope)
         advanced = transition.advance(rule, search, slope, success, shared.is_usable(value, slope))
         search = trees.select(known, advanced, search)
 
-        variance = drawn.moments.variance[1:].sum()
+        variance = frame.variance(drawn.moments)
         error = shared.gradient_error(objective, gradient, variance, drawn.chunks)
         decrease = jnp.where(search.accepted, value - after, 0)
         monitor, status = shared.observe_if(known, now, tol, gradient, error, decrease)
         x, value = trees.select(search.accepted | ~known, (trial, after), (x, value))
-        memory = Memory(curvature, monitor, Sampled(jnp.maximum(drawn.chunks, 1)))
+        own = Sampled(jnp.maximum(drawn.chunks, 1))
+        memory = memory._replace(frame=frame, monitor=monitor, own=own)
 
         status, tested = (
             jnp.where(chunks > 0, status, Status.BUDGET.code),
@@ -90,15 +99,17 @@ class CartisScheinberg(Rival):
     def _draw_gradient(
         self, objective: Objective, now: Iterate, key: jax.Array, room: jax.Array
     ) -> Enlarged:
+        frame = now.memory.frame
         kappa_g = now.memory.curvature / 2 if self.kappa_g is None else self.kappa_g
 
         def needed(found: Moments) -> jax.Array:
-            variance, norm = found.variance[1:].sum(), jnp.linalg.norm(found.mean[1:])
+            variance = frame.variance(found)
+            norm = jnp.sqrt(found.mean[1:] @ frame.solve(found.mean[1:]))
             size = sample_sizes.gradient_size(variance, now.search.alpha, norm, self.p_g, kappa_g)
             return jnp.where(norm == 0, jnp.inf, size)
 
         def estimate(sample: Sample) -> Moments:
-            return estimates.value_and_gradient(objective, now.x, sample)
+            return frame.estimate(objective, now.x, sample)
 
-        guess = jnp.maximum(now.memory.own.chunks // 8, 1)
+        guess = jnp.maximum(now.memory.own.chunks // 8, 1)  # as in `PaquetteScheinberg`
         return estimates.enlarge(objective, estimate, needed, guess, key, room)

@@ -8,19 +8,15 @@ import jax.numpy as jnp
 
 from sls_jax._core import transition, trees
 from sls_jax._core.checks import require_between, require_count
-from sls_jax._core.result import Status
 from sls_jax._core.transition import Rule
-from sls_jax._objective import estimates
 from sls_jax._objective.chunks import MAX_SAMPLE
-from sls_jax._objective.estimates import Moments
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Objective
 from sls_jax.methods._base import Iterate, Move
 from sls_jax.methods._lbfgs import Pairs
 from sls_jax.methods._rivals import shared
-from sls_jax.methods._rivals.shared import Memory, Rival
-
-_REST = 30  # trials without a measurable decrease, before the gradient alone is believed
+from sls_jax.methods._rivals.shared import Rival
+from sls_jax.methods._staged import Memory
 
 
 class Line(NamedTuple):
@@ -45,20 +41,22 @@ class FriedlanderSchmidt(Rival):
         growth: The factor by which the batch grows.
         memory: The number of L-BFGS pairs.
         theta: The fraction of the predicted decrease that a trial must achieve.
+        whiten: Run in the whitened coordinates of `PaquetteScheinberg`.
     """
 
     growth: float = 1.1
     memory: int = 10
     theta: float = 1e-4
+    whiten: bool = False
 
     def __post_init__(self) -> None:
         require_between("growth", self.growth, 1)
         require_count("memory", self.memory)
         require_between("theta", self.theta, 0, 1)
 
-    def _chunk_shape(self, size: int, layout: Layout) -> tuple[int, int]:
-        rows, groups = super()._chunk_shape(size, layout)
-        return rows, min(groups, 4)
+    def _batch_shape(self, size: int, layout: Layout) -> tuple[int, int]:
+        rows, groups = super()._batch_shape(size, layout)
+        return rows, min(groups, 4)  # only the stopping test reads a variance
 
     def _rule(self, curvature: jax.Array) -> Rule:
         return Rule(theta=self.theta, gamma=1.0)
@@ -69,15 +67,19 @@ class FriedlanderSchmidt(Rival):
         size, start = jnp.int32(1), jnp.int32(0)
         return Line(jnp.bool_(False), size, start, gradient, error, direction, step, pairs)
 
+    def _with_sample(self, own: Line, examples: jax.Array, chunks: jax.Array) -> Line:
+        return own._replace(batch_size=jnp.maximum(examples, 1))
+
     def _attempt(
         self, objective: Objective, now: Iterate, key: jax.Array, room: jax.Array, tol: jax.Array
     ) -> tuple[Iterate, Move]:
-        x, value, search, (curvature, _, line) = now
+        x, value, search, memory = now
+        curvature, frame, line = memory.curvature, memory.frame, memory.own
         tried = line.searching
         chunks = shared.affordable(objective, objective.chunks_for(line.batch_size), room)
         start = jnp.where(tried, line.start, shared.window_start(objective, chunks, key))
         point = jnp.where(tried, x + search.alpha * line.direction, x)
-        found = estimates.value_and_gradient(objective, point, shared.window(start, chunks))
+        found = frame.estimate(objective, point, shared.window(start, chunks))
 
         slope, change = line.direction @ line.gradient, found.mean[0] - value
         # A rejection moves α to the minimum of the interpolating parabola, within limits.
@@ -91,11 +93,6 @@ class FriedlanderSchmidt(Rival):
         monitor, status = shared.observe_if(
             tried, now, tol, line.gradient, line.gradient_error, decrease
         )
-        # L-BFGS can reach round-off so fast that the monitor finds no stretch to measure along.
-        rested = accepted & objective.is_exact(chunks) & (monitor.idle >= _REST)
-        status = jnp.where(
-            rested & (_relative_gradient(found) < tol), Status.CONVERGED.code, status
-        )
         size = objective.examples(chunks)
         move = shared.account(tried, size, status, line.gradient, size)
 
@@ -106,11 +103,11 @@ class FriedlanderSchmidt(Rival):
         line = line._replace(searching=~ended, batch_size=batch_size, start=start, step=step)
         # On the whole data set, an accepted trial has already evaluated the next point.
         opens = ~tried | (accepted & objective.is_exact(chunks))
-        error = shared.gradient_error(objective, found.mean[1:], found.variance[1:].sum(), chunks)
-        line = trees.select(opens, _opened(line, found.mean[1:], error, curvature), line)
+        error = shared.gradient_error(objective, found.mean[1:], frame.variance(found), chunks)
+        line = trees.select(opens, _opened(line, found.mean[1:], error, memory), line)
         x, value = trees.select(accepted | ~tried, (point, found.mean[0]), (x, value))
         search = trees.select(tried, advanced, search)
-        return Iterate(x, value, search, Memory(curvature, monitor, line)), move
+        return Iterate(x, value, search, memory._replace(monitor=monitor, own=line)), move
 
     def _grown(self, objective: Objective, size: jax.Array) -> jax.Array:
         # Just under the product, so that round-off does not take 1.1 × 10 up to 12.
@@ -118,24 +115,19 @@ class FriedlanderSchmidt(Rival):
         return jnp.minimum(size + more, min(objective.size, MAX_SAMPLE)).astype(jnp.int32)
 
 
-def _relative_gradient(found: Moments) -> jax.Array:
-    """‖∇f‖ in units of each coordinate's spread over examples, which no column's scale affects."""
-    gradient, spread = found.mean[1:], jnp.sqrt(found.variance[1:])
-    return jnp.linalg.norm(jnp.where(gradient == 0, 0, gradient / spread))
-
-
-def _opened(line: Line, gradient: jax.Array, error: jax.Array, curvature: jax.Array) -> Line:
+def _opened(line: Line, gradient: jax.Array, error: jax.Array, memory: Memory) -> Line:
     """The line from a point with this gradient."""
+    solve, curvature = memory.frame.solve, memory.curvature
     pairs = line.pairs.with_pair(line.step, gradient - line.gradient)
     _, change = pairs.latest()
-    scale = jnp.where(pairs.added > 0, change @ change, curvature)
-    direction = pairs.direction(gradient, lambda vector: vector / scale)
+    scale = jnp.where(pairs.added > 0, change @ solve(change), curvature)
+    direction = pairs.direction(gradient, lambda vector: solve(vector) / scale)
     descends = shared.is_usable(scale, direction @ gradient)
     return line._replace(
         searching=jnp.bool_(True),
         gradient=gradient,
         gradient_error=error,
-        direction=jnp.where(descends, direction, -gradient / curvature),
+        direction=jnp.where(descends, direction, -solve(gradient) / curvature),
         step=jnp.zeros_like(gradient),
         pairs=pairs,
     )

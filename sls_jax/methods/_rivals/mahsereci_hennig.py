@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from sls_jax._core import transition, trees
 from sls_jax._core.checks import require_between, require_count
 from sls_jax._core.transition import CEILING, FLOOR
-from sls_jax._objective import estimates
 from sls_jax._objective.estimates import Moments
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Objective, Sample
 from sls_jax.methods._base import Iterate, Move
+from sls_jax.methods._frames import Buckets, Frame
 from sls_jax.methods._rivals import shared, wiener
-from sls_jax.methods._rivals.shared import Memory, Rival
+from sls_jax.methods._rivals.shared import Rival
 
 _POINTS = 7  # on one line, before the lowest is taken
 _RETREAT = 0.01  # the share of its shortest step that a search settles for if it finds no descent
@@ -57,6 +57,7 @@ class MahsereciHennig(Rival):
         c2: The Wolfe constant of curvature.
         threshold: The probability of the Wolfe conditions above which a point is accepted.
         extrapolation: The next search starts from the accepted step times this.
+        whiten: Run in the whitened coordinates of `PaquetteScheinberg`.
     """
 
     batch_size: int = 128
@@ -64,6 +65,7 @@ class MahsereciHennig(Rival):
     c2: float = 0.5
     threshold: float = 0.3
     extrapolation: float = 1.3
+    whiten: bool = False
 
     def __post_init__(self) -> None:
         require_count("batch_size", self.batch_size, 2)
@@ -72,8 +74,8 @@ class MahsereciHennig(Rival):
         require_between("threshold", self.threshold, 0, 1)
         require_between("extrapolation", self.extrapolation, 0)
 
-    def _chunk_shape(self, size: int, layout: Layout) -> tuple[int, int]:
-        return min(self.batch_size, 256), super()._chunk_shape(size, layout)[1]
+    def _batch_shape(self, size: int, layout: Layout) -> tuple[int, int]:
+        return min(self.batch_size, 256), super()._batch_shape(size, layout)[1]
 
     def _first_memory(self, objective: Objective, x: jax.Array) -> Line:
         noise, first, average = (jnp.zeros(shape, x.dtype) for shape in (2, (), ()))
@@ -82,15 +84,17 @@ class MahsereciHennig(Rival):
     def _attempt(
         self, objective: Objective, now: Iterate, key: jax.Array, room: jax.Array, tol: jax.Array
     ) -> tuple[Iterate, Move]:
-        x, value, search, (curvature, _, line) = now
+        x, value, search, memory = now
+        curvature, frame, line = memory.curvature, memory.frame, memory.own
         tried, alpha, gradient = line.average_alpha > 0, search.alpha, line.gradient
         chunks = shared.nearest_chunks(objective, self.batch_size)
         chunks = shared.affordable(objective, chunks, room)
-        point, squared = x - alpha * gradient, gradient @ gradient
-        found = estimates.value_and_gradient(objective, point, Sample(0, chunks, key))
+        uphill = frame.solve(gradient)
+        point, squared = x - alpha * uphill, gradient @ uphill
+        found = frame.estimate(objective, point, Sample(0, chunks, key))
 
         change, usable = found.mean[0] - value, shared.is_usable(value, -squared)
-        state = jnp.stack([change / line.first_alpha, -found.mean[1:] @ gradient]) / squared
+        state = jnp.stack([change / line.first_alpha, -found.mean[1:] @ uphill]) / squared
         finite = trees.all_finite(state)
         continued, t, is_wolfe = self._continued(line, alpha / line.first_alpha, state)
         # A point that is not finite cannot be modelled, so it is forgotten, and a nearer one tried.
@@ -108,14 +112,13 @@ class MahsereciHennig(Rival):
 
         opens = search.accepted | ~usable
         first, average = self._next_start(alpha, line.average_alpha, search.accepted)
-        noise = _scaled_noise(found, first, objective.is_exact(chunks))
+        noise = _scaled_noise(frame, found, first, objective.is_exact(chunks))
         line = trees.select(opens, Line.along(found.mean[1:], noise, first, average), continued)
         alpha = jnp.clip(jnp.where(opens, 1, t) * line.first_alpha, FLOOR, CEILING)
         moved = search.accepted | ~tried | (squared == 0)
         x, value = trees.select(moved, (point, found.mean[0]), (x, value))
-        return Iterate(
-            x, value, search._replace(alpha=alpha), Memory(curvature, monitor, line)
-        ), move
+        memory = memory._replace(monitor=monitor, own=line)
+        return Iterate(x, value, search._replace(alpha=alpha), memory), move
 
     def _continued(
         self, line: Line, t: jax.Array, state: jax.Array
@@ -156,10 +159,17 @@ class MahsereciHennig(Rival):
         return jnp.clip(jnp.where(strays, average, first), FLOOR, CEILING), average
 
 
-def _scaled_noise(found: Moments, alpha: jax.Array, exact: jax.Array) -> jax.Array:
+def _scaled_noise(
+    frame: Frame, found: Moments | Buckets, alpha: jax.Array, exact: jax.Array
+) -> jax.Array:
     """The variances of a batch's value and slope, on the scale of a line along its gradient."""
-    value, norm = found.mean[0], jnp.linalg.norm(found.mean[1:])
-    variance = jnp.where(exact, 0, found.variance / found.examples)
+    value, gradient = found.mean[0], found.mean[1:]
+    uphill = frame.solve(gradient)
+    norm = jnp.sqrt(gradient @ uphill)
+    if isinstance(found, Buckets):
+        along = found.variance_along(uphill / norm)
+    else:  # as published, with the entries taken to be independent
+        along = (gradient / norm) ** 2 @ found.variance[1:]
+    variance = jnp.where(exact, 0, jnp.stack([found.variance[0], along]) / found.examples)
     of_value = (jnp.sqrt(variance[0]) + transition.round_off(value)) / (alpha * norm * norm)
-    of_slope = (found.mean[1:] / norm) ** 2 @ variance[1:] / norm / norm
-    return jnp.fmin(jnp.stack([of_value**2, of_slope]), _MAX_NOISE)
+    return jnp.fmin(jnp.stack([of_value**2, variance[1] / norm / norm]), _MAX_NOISE)

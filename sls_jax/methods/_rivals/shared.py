@@ -1,49 +1,35 @@
 """What the six methods that ours is set against have in common."""
 
-import abc
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from sls_jax._core import transition, trees
+from sls_jax._core import trees
 from sls_jax._core.checks import require_between
 from sls_jax._core.result import Status
-from sls_jax._core.transition import Rule
+from sls_jax._core.transition import LinesearchState, Rule
 from sls_jax._objective import estimates
 from sls_jax._objective.estimates import Moments
 from sls_jax._objective.mean_loss import Objective, Sample
 from sls_jax._objective.sources import Chunk
+from sls_jax.methods import _staged
 from sls_jax.methods._base import Iterate, Method, Move
-from sls_jax.methods._published import measure_curvature
 from sls_jax.methods._stopping import Monitor, tolerated_gap
 
-_STREAM_CHUNKS = 2**30  # windows of a stream start anywhere in so many
+_STREAM_CHUNKS = 2**30  # windows of a stream start anywhere in so many, and still end within int32
 
 
-class Memory(NamedTuple):
-    curvature: jax.Array  # zero until it is measured
-    monitor: Monitor
-    own: Any
-
-
-class Rival(Method):
-    """Measures the curvature L first, so that no method is handed a worse scale than another."""
-
+class Rival(_staged.Staged):
     _needs_exact_values: ClassVar[bool] = False
 
     def _rule(self, curvature: jax.Array) -> Rule:
         return Rule(init_alpha=1 / curvature)
 
-    def _first_memory(self, objective: Objective, x: jax.Array) -> Any:
-        return ()
-
-    @abc.abstractmethod
-    def _attempt(
-        self, objective: Objective, now: Iterate, key: jax.Array, room: jax.Array, tol: jax.Array
-    ) -> tuple[Iterate, Move]:
-        """As `_move`, but the iterate is discarded if the status is `Status.BUDGET`."""
+    def _in_new_stage(self, search: LinesearchState) -> LinesearchState:
+        """Some cannot raise α again, so a step that shrank in other coordinates is forgiven."""
+        least = jnp.minimum(1, self._rule(jnp.ones_like(search.alpha)).max_alpha)
+        return search._replace(alpha=jnp.maximum(search.alpha, least))
 
     def _require_suitable(self, finite: bool) -> None:
         if self._needs_exact_values and not finite:
@@ -54,24 +40,7 @@ class Rival(Method):
 
     def _start(self, objective: Objective, x: jax.Array) -> Iterate:
         self._require_suitable(objective.finite)
-        memory = Memory(jnp.zeros((), x.dtype), Monitor.start(x), self._first_memory(objective, x))
-        return Iterate.start(x, transition.initial_state(Rule(), x.dtype), memory)
-
-    def _move(
-        self, objective: Objective, now: Iterate, key: jax.Array, room: jax.Array, tol: jax.Array
-    ) -> tuple[Iterate, Move]:
-        def calibrate() -> tuple[Iterate, Move]:
-            value, curvature, cost = measure_curvature(objective, now.x, key, room)
-            search = transition.initial_state(self._rule(curvature), now.x.dtype)
-            calibrated = Iterate(now.x, value, search, now.memory._replace(curvature=curvature))
-            return calibrated, account(False, cost, Status.RUNNING.code, jnp.zeros_like(now.x), 0)
-
-        after, move = lax.cond(
-            now.memory.curvature == 0,
-            calibrate,
-            lambda: self._attempt(objective, now, key, room, tol),
-        )
-        return trees.select(move.status == Status.BUDGET.code, now, after), move
+        return super()._start(objective, x)
 
 
 def account(tried: Any, cost: Any, status: Any, gradient: jax.Array, size: Any) -> Move:
@@ -133,9 +102,9 @@ def observe_if(
 ) -> tuple[Monitor, jax.Array]:
     """`Monitor.observe`, for a move that may only have prepared a trial."""
     before = now.memory.monitor
-    after, status = before.observe(tol, now.x, now.value, gradient, error, decrease)
+    after, status = _staged.observe(now, tol, now.value, gradient, error, decrease)
     # Between points that nearly coincide, the monitor would take noise for a huge curvature.
-    least = (gradient @ gradient + error) / now.memory.curvature / 2
+    least = (gradient @ now.memory.frame.solve(gradient) + error) / now.memory.curvature / 2
     doubtful = (error > 0) & (least > tolerated_gap(tol, now.value, after.decrease))
     running = ~tried | (doubtful & (status == Status.CONVERGED.code))
     return trees.select(tried, after, before), jnp.where(running, Status.RUNNING.code, status)
@@ -149,10 +118,3 @@ def require_positive(method: Method, *names: str) -> None:
     for name in names:
         if getattr(method, name) is not None:
             require_between(name, getattr(method, name), 0)
-
-
-def capped_rule(method: Any, curvature: jax.Array) -> Rule:
-    """The steps of `PaquetteScheinberg`, for the methods that differ from it only in sampling."""
-    first = 1 / curvature if method.init_alpha is None else method.init_alpha
-    largest = 16 / curvature if method.max_alpha is None else method.max_alpha
-    return Rule(first, largest, None, method.theta, method.gamma)

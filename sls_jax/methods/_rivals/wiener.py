@@ -12,8 +12,10 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import ndtr
 
+from sls_jax._core.transition import FLOOR, round_off
+
 _OFFSET = 10.0  # the process starts so far before t = 0, which makes its prior there vague
-_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(32)
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(32)  # good to 1e-4 at a correlation of 0.999
 
 
 class Posterior(NamedTuple):
@@ -42,7 +44,7 @@ class Posterior(NamedTuple):
 
         rows = jnp.repeat(seen, 2)
         gram = _kernel(covariance, times, times) * (rows[:, None] & rows[None])
-        jitter = 16 * jnp.finfo(times.dtype).eps * jnp.diag(gram)
+        jitter = 2 * round_off(jnp.diag(gram))  # for each of the two factors
         gram += jnp.diag(jnp.where(rows, jnp.tile(noise, len(times)) + jitter, 1))
         identity = jnp.eye(len(gram), dtype=gram.dtype)
         whitener = solve_triangular(jnp.linalg.cholesky(gram), identity, lower=True)
@@ -98,7 +100,7 @@ def expected_improvement(gain: jax.Array, deviation: jax.Array) -> jax.Array:
 
 
 def _root(variance: jax.Array) -> jax.Array:
-    return jnp.sqrt(jnp.maximum(variance, 1e-30))
+    return jnp.sqrt(jnp.maximum(variance, FLOOR))
 
 
 def _matrices(*rows: tuple[jax.Array, jax.Array]) -> jax.Array:
