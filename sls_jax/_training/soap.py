@@ -13,7 +13,7 @@ from sls_jax._core.checks import require_between, require_count
 from sls_jax._core.types import PyTree
 from sls_jax._training.matrices import matrix_shape
 
-_TABLE = 32  # a side so many times the other lists tokens or users, whose neighbours are unrelated
+_TABLE = 4  # a side over so many times the other lists tokens or pixels; rotating it overfits
 _DAMPING = 1e-4  # of the mean, so that round-off does not choose a basis or get a full step
 
 _einsum = functools.partial(jnp.einsum, precision="highest")
@@ -54,8 +54,8 @@ def scale_by_soap(
     the matrix that is most nearly square. Vectors and complex arrays are only divided, as by Adam.
 
     A side longer than `max_block` is cut into equal blocks, each rotated by itself, or is left
-    alone if it is over 32 times the other side, as in an embedding table. Beside one copy of the
-    parameters, the state thus holds at most 2·max_block·(rows + columns) numbers for a matrix.
+    alone if it is over four times the other of two axes, as in an embedding table. Beside one copy
+    of the parameters, the state holds at most 2·max_block·(rows + columns) numbers for a matrix.
 
     Args:
         decay: That of the second moment and of the covariances.
@@ -78,7 +78,8 @@ def scale_by_soap(
         shape = matrix_shape(jnp.shape(leaf))
         length, other = shape[side], shape[1 - side]
         is_matrix = min(shape) > 0 and jnp.ndim(leaf) > 1 and not jnp.iscomplexobj(leaf)
-        limit = max_block if is_matrix and length <= max(max_block, _TABLE * other) else 1
+        is_table = jnp.ndim(leaf) == 2 and length > max(max_block, _TABLE * other)
+        limit = max_block if is_matrix and not is_table else 1
         block = max(size for size in range(1, limit + 1) if length % size == 0)
         count = length // block if block > 1 else 1
         return jnp.tile(jnp.eye(block, dtype=trees.scalar_dtype(leaf)), (count, 1, 1))
