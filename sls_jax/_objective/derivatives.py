@@ -11,7 +11,7 @@ import numpy as np
 
 from sls_jax._core import trees
 from sls_jax._core.types import PyTree
-from sls_jax._objective import loss_checks, placement, precision, user_data
+from sls_jax._objective import loss_checks, placement, precision, programs, user_data
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Loss
 
@@ -96,16 +96,7 @@ class Sweeps:
             yield jax.device_put(batch), min(self.rows, size - start)
 
     def _run(self, function: Any, *arrays: Any) -> jax.Array:
-        return compiled(function, (self.loss, self.layout))(self.args, *arrays)
-
-
-@functools.lru_cache(8)
-def compiled(function: Any, static: Any) -> Any:
-    def program(*arrays: Any) -> Any:
-        with jax.default_matmul_precision("highest"):
-            return function(static, *arrays)
-
-    return jax.jit(program)
+        return programs.compiled(function, (self.loss, self.layout))(self.args, *arrays)
 
 
 def _take(rows: np.ndarray, leaf: Any, like: jax.ShapeDtypeStruct) -> Any:

@@ -13,7 +13,7 @@ from sls_jax._core.backend import namespace
 from sls_jax._core.checks import require_between
 from sls_jax._core.result import Status
 from sls_jax._core.types import PyTree
-from sls_jax._objective import loss_checks, placement, user_data
+from sls_jax._objective import loss_checks, placement, sparse_rows, user_data
 from sls_jax._objective.chunks import MAX_SAMPLE, Chunking
 from sls_jax._objective.constraints import Constraints
 from sls_jax._objective.flatten import Layout
@@ -174,6 +174,8 @@ class Plan:
 
     def _chunk_shape(self, example: PyTree, args: tuple[Any, ...], size: int) -> tuple[int, int]:
         rows, groups = self.method._chunk_shape(size, self.layout)
+        if (least := sparse_rows.least_group(self.loss, size, self.layout.size)) > 1:
+            rows, groups = max(rows, least), max(2, min(groups, rows // least))
         return min(rows, loss_checks.affordable_rows(self.loss, self.layout, example, args)), groups
 
 

@@ -7,6 +7,8 @@ from scipy import sparse
 
 import sls_jax as sls
 from sls_jax._objective import user_data
+from sls_jax._objective.flatten import Layout
+from sls_jax._solve.plan import Plan
 
 RNG = np.random.default_rng(0)
 
@@ -83,6 +85,13 @@ def test_a_full_row_does_not_make_a_matrix_or_a_chunk_dense():
     assert program.memory_analysis().temp_size_in_bytes < held
 
 
+@pytest.mark.parametrize(("columns", "fewest", "most"), [(50, 512, 20_000), (100_000, 8, 32)])
+def test_wide_rows_share_their_dense_gradients(columns, fewest, most):
+    loss, spans, args = user_data.prepared(lambda w, row: row @ w, lopsided(20_000, columns), ())
+    chunking = Plan(loss, sls.methods.Auto(), Layout.of(np.zeros(columns))).chunking(spans, args)
+    assert fewest <= chunking.count * chunking.groups <= most
+
+
 def test_a_fit_from_a_matrix_or_from_batches():
     x = lopsided(3000, 40).tocsr()
     y = x @ RNG.normal(size=40) + RNG.normal(size=3000)
@@ -92,3 +101,13 @@ def test_a_fit_from_a_matrix_or_from_batches():
     batches = ((x[i : i + 700], y[i : i + 700]) for i in range(0, 3000, 700))
     spooled = user_data.spool(batches, None)
     assert (spooled[0] != x).nnz == 0 and len(spooled[1]) == 3000
+
+
+def test_the_pure_solver_takes_a_matrix_too():
+    x = lopsided(200, 5).tocsr()
+    data = x, x @ np.arange(5.0) + RNG.normal(size=200)
+    init, step = sls.solver(squared_error, "backtracking")
+    state = jax.jit(lambda: step(init(np.zeros(5), data), data))()
+    assert state.value == pytest.approx(
+        np.mean(squared_error(np.asarray(state.params), data)), 1e-5
+    )
