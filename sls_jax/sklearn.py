@@ -53,6 +53,7 @@ class _LinearModel(BaseEstimator):
         X: Any,
         y: np.ndarray,
         weights: np.ndarray,
+        l1: float | np.ndarray,
         l2: float | np.ndarray,
         intercept: np.ndarray,
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -67,6 +68,7 @@ class _LinearModel(BaseEstimator):
             l2,
             intercept,
             self.fit_intercept,
+            l1,
             method=self.method,
             max_passes=self.max_passes,
             tol=self.tol,
@@ -82,7 +84,7 @@ class _LinearModel(BaseEstimator):
         if cause or not self.result_.success:
             warnings.warn(
                 f"{type(self).__name__} did not converge in {self.result_.passes:,.0f} passes. "
-                f"{cause or self.result_.status.advice}",
+                f"{cause or self.result_.advice}",
                 ConvergenceWarning,
                 stacklevel=3,
             )
@@ -97,6 +99,8 @@ class LineSearchClassifier(ClassifierMixin, _LinearModel):
 
     Args:
         C: The inverse of the penalty's strength. `numpy.inf` turns the penalty off.
+        l1_ratio: With r from 0 to 1, the penalty is r·‖w‖₁ + ½(1 − r)·‖w‖², as in
+            `LogisticRegression`. The L1 part makes some coefficients exactly zero.
         loss: `loss(score, label)` for one example, in `jax.numpy`. `label` is an index into
             `classes_`. `score` is a scalar for two classes, and otherwise has an entry for each.
             With a loss of your own, there is no `predict_proba`.
@@ -120,11 +124,13 @@ class LineSearchClassifier(ClassifierMixin, _LinearModel):
     """
 
     classes_: np.ndarray
+    l1_ratio = 0.0  # for estimators that were pickled without it
 
     def __init__(
         self,
         C: float = 1.0,
         *,
+        l1_ratio: float = 0.0,
         loss: models.ScoreLoss | None = None,
         fit_intercept: bool = True,
         class_weight: dict[Any, float] | str | None = None,
@@ -135,6 +141,7 @@ class LineSearchClassifier(ClassifierMixin, _LinearModel):
         verbose: bool = False,
     ) -> None:
         self.C = C
+        self.l1_ratio = l1_ratio
         self.loss = loss
         self.fit_intercept = fit_intercept
         self.class_weight = class_weight
@@ -157,9 +164,11 @@ class LineSearchClassifier(ClassifierMixin, _LinearModel):
             raise ValueError("y has only one class with any weight. Give examples of two or more.")
 
         start = np.zeros(() if len(self.classes_) == 2 else len(self.classes_))
-        w, b = self._fit(models.log_loss, X, labels, weights, 0.5 / self.C, start)
+        ratio = _checked_ratio(self.l1_ratio)
+        l1, l2 = ratio / self.C, (1 - ratio) / (2 * self.C)
+        w, b = self._fit(models.log_loss, X, labels, weights, l1, l2, start)
         if b.ndim and self.loss is None:  # softmax ignores what all classes have in common
-            w, b = w - w.mean(1, keepdims=True), b - b.mean()
+            w, b = w if l1 else w - w.mean(1, keepdims=True), b - b.mean()
         self.coef_, self.intercept_ = np.atleast_2d(w.T), np.atleast_1d(b)
         self._warn_unless_converged(self._separation(X, labels, weights))
         return self
@@ -209,6 +218,9 @@ class LineSearchRegressor(MultiOutputMixin, RegressorMixin, _LinearModel):
 
     Args:
         alpha: The strength of the penalty, or one for each target. It is not the step size α.
+        l1_ratio: A number r from 0 to 1 gives the model of `ElasticNet(alpha, l1_ratio=r)`, and 1
+            that of `Lasso(alpha)`: ½·mean loss + alpha·(r·‖w‖₁ + ½(1 − r)·‖w‖²). As there, `alpha`
+            is then weighed against the mean loss, and not the sum.
         loss: `loss(prediction, target)` for one example, in `jax.numpy`, in place of the squared
             error. Both have the shape of a row of `y`. The other arguments are those of
             `LineSearchClassifier`.
@@ -225,10 +237,13 @@ class LineSearchRegressor(MultiOutputMixin, RegressorMixin, _LinearModel):
         [7.]
     """
 
+    l1_ratio: float | None = None  # for estimators that were pickled without it
+
     def __init__(
         self,
         alpha: float | np.ndarray = 1.0,
         *,
+        l1_ratio: float | None = None,
         loss: models.ScoreLoss | None = None,
         fit_intercept: bool = True,
         method: str | Method = "auto",
@@ -238,6 +253,7 @@ class LineSearchRegressor(MultiOutputMixin, RegressorMixin, _LinearModel):
         verbose: bool = False,
     ) -> None:
         self.alpha = alpha
+        self.l1_ratio = l1_ratio
         self.loss = loss
         self.fit_intercept = fit_intercept
         self.method = method
@@ -252,11 +268,15 @@ class LineSearchRegressor(MultiOutputMixin, RegressorMixin, _LinearModel):
         y = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
         weights = _checked_weights(sample_weight, len(y))
         alpha = _checked_alpha(self.alpha, y.shape[1:])
+        l1, l2 = 0 * alpha, alpha
+        if self.l1_ratio is not None:
+            ratio, strength = _checked_ratio(self.l1_ratio), alpha * weights.sum()
+            l1, l2 = 2 * ratio * strength, (1 - ratio) * strength
 
         # A loss of the user's may have a link, so that predictions are not in the units of y.
         shift = np.average(y, 0, weights) * (self.fit_intercept and self.loss is None)
         start = np.zeros(y.shape[1:])
-        w, b = self._fit(models.squared_error, X, y - shift, weights, alpha, start)
+        w, b = self._fit(models.squared_error, X, y - shift, weights, l1, l2, start)
         self.coef_, self.intercept_ = w.T if b.size > 1 else w.ravel(), b + shift
         self._warn_unless_converged()
         return self
@@ -264,6 +284,12 @@ class LineSearchRegressor(MultiOutputMixin, RegressorMixin, _LinearModel):
     def predict(self, X: Any) -> np.ndarray:
         """X·w + b."""
         return self._scores(X)
+
+
+def _checked_ratio(ratio: Any) -> float:
+    if not (isinstance(ratio, numbers.Real) and 0 <= float(ratio) <= 1):
+        raise ValueError(f"l1_ratio must be a number from 0 to 1, but it is {ratio!r}.")
+    return float(ratio)
 
 
 def _checked_alpha(alpha: Any, targets: tuple[int, ...]) -> np.ndarray:

@@ -7,14 +7,14 @@ from scipy import sparse
 
 from sls_jax._objective.sparse_rows import standard_size
 
-_SMALL_ROWS, _SMALL_WIDTH = 512, 32  # up to here, padding costs far less than compiling
+_SMALL_ROWS, _SMALL_WIDTH = 64, 8  # up to here, padding costs far less than compiling
 
 
 def padded(x: Any, centre: np.ndarray) -> Any:
     """A CSR matrix, or an array less its `centre`, with rows and columns of zeros added."""
     count, width = x.shape
-    rows = standard_size(count, _SMALL_ROWS)
-    shape = rows, standard_size(width, _SMALL_WIDTH if count <= _SMALL_ROWS else 4)
+    rows = max(count, _SMALL_ROWS)  # beyond that, `minimize` shares code by itself
+    shape = rows, standard_size(width, _SMALL_WIDTH)
     if sparse.issparse(x):
         ends = np.pad(x.indptr, (0, rows - count), "edge")
         return sparse.csr_array((x.data.astype(float, copy=False), x.indices, ends), shape)

@@ -12,7 +12,7 @@ from scipy import optimize, sparse
 from sklearn.base import clone
 from sklearn.datasets import load_breast_cancer, load_diabetes, load_iris, load_wine
 from sklearn.exceptions import ConvergenceWarning, InconsistentVersionWarning
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import ElasticNet, LogisticRegression, Ridge
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -158,13 +158,41 @@ def test_balanced_weights_follow_logistic_regression():
     np.testing.assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-6)
 
 
-@pytest.mark.parametrize(("columns", "alpha"), [(1, 2.0), (1, [2.0]), (2, [1, 1e3])])
+@pytest.mark.parametrize(("columns", "alpha"), [(1, 2.0), (1, [2.0]), (2, [0, 1e3])])
 def test_columns_of_targets_have_ridges_shapes_and_penalties(columns, alpha):
     X, y = load_diabetes(return_X_y=True)
-    y = np.column_stack([y, y[::-1]])[:, :columns]
+    y = np.column_stack([y, np.sqrt(y)])[:, :columns]
     ours, theirs = (kind(np.array(alpha)).fit(X, y) for kind in (LineSearchRegressor, Ridge))
     for read in (lambda m: m.coef_, lambda m: m.intercept_, lambda m: m.predict(X)):
         np.testing.assert_allclose(read(ours), read(theirs), rtol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize(("alpha", "ratio"), [(10.0, 1.0), (30.0, 0.7), (0.1, 0.0)])
+def test_l1_ratio_finds_the_support_of_lasso_and_elastic_net(alpha, ratio):
+    X, y = load_diabetes(return_X_y=True, scaled=False)
+    weights = np.random.default_rng(0).uniform(0, 3, len(y))
+    ours = LineSearchRegressor(alpha, l1_ratio=ratio).fit(X, y, weights)
+    with warnings.catch_warnings(action="ignore"):  # it has no stopping test for a ratio of zero
+        theirs = ElasticNet(alpha, l1_ratio=ratio, tol=1e-14, max_iter=20_000).fit(X, y, weights)
+    assert list(ours.coef_ == 0) == list(theirs.coef_ == 0) and ours.coef_.all() == (ratio == 0)
+    np.testing.assert_allclose(ours.coef_, theirs.coef_, atol=1e-6)
+    assert ours.intercept_ == pytest.approx(theirs.intercept_)
+
+
+@pytest.mark.parametrize(
+    ("classes", "ratio", "form"),
+    [(2, 1.0, np.array), (2, 1.0, sparse.csr_array), (3, 0.5, np.array)],
+)
+def test_l1_ratio_finds_the_support_of_logistic_regression(classes, ratio, form):
+    X, y = load_wine(return_X_y=True)
+    X, y = StandardScaler().fit_transform(X), y % classes
+    options = {"C": 0.1, "l1_ratio": ratio}
+    ours = LineSearchClassifier(**options).fit(form(X), y)
+    if LogisticRegression().l1_ratio is None:  # before scikit-learn 1.8
+        options["penalty"] = "elasticnet"
+    theirs = LogisticRegression(solver="saga", tol=1e-12, max_iter=10**5, **options).fit(X, y)
+    assert np.array_equal(ours.coef_ == 0, theirs.coef_ == 0) and not ours.coef_.all()
+    np.testing.assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-6)
 
 
 def test_separable_classes_are_named_and_overlapping_ones_are_not():
@@ -228,6 +256,8 @@ def test_stored_estimators_predict_clone_print_and_refit():
         (LineSearchClassifier(), [1, 0, 1], "only one class"),
         (LineSearchRegressor(alpha=np.nan), None, "alpha must be"),
         (LineSearchRegressor(alpha=[1, 2]), None, "one for each column"),
+        (LineSearchClassifier(l1_ratio=2), None, "l1_ratio must be"),
+        (LineSearchRegressor(l1_ratio=1, method="backtracking"), None, "cannot take"),
         (LineSearchRegressor(), [1, -1, 1], "no negative entry"),
         (LineSearchRegressor(loss="huber"), None, "must be None or a function"),
         (LineSearchRegressor(loss=lambda z, y: jnp.stack([z, y])), None, "must return a scalar"),
