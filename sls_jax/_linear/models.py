@@ -11,6 +11,7 @@ from scipy import sparse
 
 from sls_jax._core.result import Result
 from sls_jax._linear.features import padded, without_empty_columns
+from sls_jax._linear.wide import LEAST_WIDTH, WideAuto
 from sls_jax._objective import precision
 from sls_jax._solve.minimize import fit as minimize_quietly
 
@@ -69,6 +70,9 @@ def fit(
     args = ridge, np.float64(fit_intercept), shift
     if np.any(l1):
         options["l1"] = {"coef": np.broadcast_to(l1 / weights.sum(), ridge.shape), "intercept": 0}
+    wide = sparse.issparse(x) and width >= LEAST_WIDTH
+    if wide and loss is log_loss and l2 and options.get("method", "auto") == "auto":
+        options["method"] = WideAuto.for_log_loss(x, float(l2 / weights.mean()))
     if tol and not precision.has_float64():
         tol = max(tol, float(np.finfo(np.float32).eps))
     with precision.float64(precision.has_float64()):

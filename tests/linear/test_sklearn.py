@@ -114,6 +114,16 @@ def test_sparse_input_with_a_full_row_and_empty_columns():
     np.testing.assert_allclose(ours.predict_proba(wide), theirs.predict_proba(X), atol=1e-6)
 
 
+def test_wide_sparse_input_takes_few_passes_and_reaches_the_optimum_in_any_units():
+    X = lopsided(40, 4200) / 4
+    y = X @ np.linspace(-1, 1, 4200) > 0
+    assert LineSearchClassifier(tol=1e-6).fit(X, y).result_.passes < 25
+    X = (X * np.resize([1, 1e-3, 1, 30], 4200)).tocsr()
+    model = LineSearchClassifier(tol=1e-12).fit(X, y)
+    theirs = LogisticRegression(solver="newton-cg", tol=1e-12).fit(X, y)
+    np.testing.assert_allclose(model.coef_, theirs.coef_, atol=1e-4)
+
+
 def test_a_grid_search_with_a_custom_loss_traces_for_the_first_fit_only():
     traces = []
 
