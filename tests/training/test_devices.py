@@ -93,8 +93,9 @@ def test_auxiliary_rows_of_sharded_micro_batches_keep_their_order(axis_type):
     opt, mesh = optax.sgd(0.1), mesh_of(axis_type)
     batch = jax.device_put((X, Y), NamedSharding(mesh, P("data")))
     step = sls.make_step(lambda w, x, y: (squared_error(w, x, y), y), opt, micro_batches=2)
+    w = jax.device_put(W, NamedSharding(mesh, P()))
     with jax.set_mesh(mesh):
-        np.testing.assert_array_equal(np.ravel(np.asarray(step(W, opt.init(W), *batch)[2].aux)), Y)
+        np.testing.assert_array_equal(np.ravel(np.asarray(step(w, opt.init(w), *batch)[2].aux)), Y)
 
 
 @each_optimizer
