@@ -49,3 +49,9 @@ def regression_stream(key, n):
     """The weights 1, 2, 3 and noise of variance 1, so f − f* is half the squared error."""
     draws = jax.random.normal(key, (n, 4))
     return draws[:, :3], draws[:, :3] @ jnp.arange(1.0, 4.0) + draws[:, 3]
+
+
+def stored_problem():
+    """Whole numbers, so that no library's random generator decides the data's digest."""
+    x = (np.arange(1.0, 1001)[:, None] * [3, 5, 7] % [11, 13, 17]) / 4 - 1.5
+    return squared_error, np.zeros(3), (x, x @ [1, 2, 3] + np.arange(1000) % 4)

@@ -4,6 +4,7 @@ import numpy as np
 
 from benchmarks.convex.measure import KEYS, TARGET, geometric_mean, print_table, trace
 from sls_jax.methods import Auto
+from sls_jax.methods._auto.preconditioner import Shape
 
 BUDGET = 100
 
@@ -27,9 +28,13 @@ class TwoPairs(Auto):
 
 
 class WithoutCovariance(Auto):
-    def _learn(self, curvature, shape, found, current, new):
-        silent = found._replace(sums=found.sizes[:, None] * found.gradient)
-        return super()._learn(curvature, shape, silent, current, new)
+    """A sketch of two rows leaves little more than each parameter's unit."""
+
+    def _shape(self, objective):
+        return Shape(objective.layout.size, objective.chunking.groups)
+
+    def _chunk_shape(self, size, layout):
+        return super()._chunk_shape(size, layout)[0], 2
 
 
 ABLATIONS = {
@@ -38,7 +43,7 @@ ABLATIONS = {
     "δ eight times as strict": StrictDelta(),
     "Whole set from the start": WholeSet(),
     "Two L-BFGS pairs, not 16": TwoPairs(),
-    "No preconditioner": WithoutCovariance(),
+    "A sketch of two rows": WithoutCovariance(),
 }
 
 

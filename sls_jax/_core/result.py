@@ -37,7 +37,7 @@ class Status(enum.StrEnum):
         return _CODES[self]
 
     @staticmethod
-    def first(*cases: tuple["Status", jax.Array]) -> jax.Array:
+    def first(*cases: tuple["Status", jax.Array | bool]) -> jax.Array:
         """The code of the first status whose condition holds, or that of RUNNING."""
         xp = namespace(*(condition for _, condition in cases))
         code = xp.int32(Status.RUNNING.code)

@@ -110,7 +110,7 @@ def advance(
     rule: Rule,
     state: LinesearchState,
     slope: jax.Array,
-    success: jax.Array,
+    success: Any,
     usable: jax.Array | bool = True,
 ) -> LinesearchState:
     """Apply one row of the table, or count a skip if there was no `usable` trial."""

@@ -56,7 +56,7 @@ class Constraints(NamedTuple):
             )
         return found
 
-    def require_inside(self, layout: Layout, x: np.ndarray) -> None:
+    def require_inside(self, layout: Layout, x: Any) -> None:
         """A start on a bound may have been rounded to just outside it. `project` mends that."""
         below, above = np.nextafter(self.lower, -np.inf), np.nextafter(self.upper, np.inf)
         _refuse(layout, (x < below) | (x > above), "The start is outside the bounds for")

@@ -67,7 +67,7 @@ class Layout:
         parts.append(xp.zeros(self.padding))
         return xp.concatenate([xp.asarray(part, self.dtype).ravel() for part in parts])
 
-    def unflatten(self, x: jax.Array) -> PyTree:
+    def unflatten(self, x: jax.Array | np.ndarray) -> PyTree:
         """The parameters, with any leading axes that `x` has."""
         xp, leaves = namespace(x), []
         pieces = xp.split(x[..., : sum(self.sizes)], np.cumsum(self.sizes)[:-1], x.ndim - 1)

@@ -49,11 +49,11 @@ class Checkpoint:
         header, arrays = self._read(whole=True)
         run = _from_core(arrays, fresh).reopened(fresh.limits)
         leaves, structure = jax.tree.flatten(fresh.progress.iterate.memory)
-        stored = [arrays.get(f"memory/{index}") for index in range(len(leaves))]
-        shapes = [list(map(np.shape, both)) for both in (stored, leaves)]
+        stored = [array for name, array in arrays.items() if name.startswith("memory/")]
+        shapes = [[leaf.shape for leaf in both] for both in (stored, leaves)]
         progress = run.progress
         if header["memory"] == self.header["memory"] and shapes[0] == shapes[1]:
-            iterate = progress.iterate._replace(memory=structure.unflatten(stored))
+            iterate = progress.iterate._replace(memory=jax.tree.unflatten(structure, stored))
             progress = progress.replace(iterate=iterate)
         else:
             progress = self.driver.rebuilt(progress)
@@ -132,7 +132,7 @@ def _core(run: Run) -> dict[str, np.ndarray]:
     return core | {"x": core["x"][: sum(progress.layout.sizes)]}
 
 
-def _from_core(core: dict[str, np.ndarray], fresh: Run) -> Run:
+def _from_core(core: dict[str, Any], fresh: Run) -> Run:
     """The stored run, with no working memory."""
     layout = fresh.progress.layout
     x = np.pad(core["x"][: sum(layout.sizes)], (0, layout.padding))

@@ -45,7 +45,8 @@ class HostDriver:
 
     def extend(self, run: Run, trials: int) -> Run:
         """One trial at most, since there is nothing to gain from a block."""
-        began, now, tried = time.perf_counter(), run.progress, False
+        began, now = time.perf_counter(), run.progress
+        tried: Any = False
         with np.errstate(all="ignore"):
             if trials == 0:
                 self.plan.method._compile(self.objective, now.iterate)

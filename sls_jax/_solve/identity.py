@@ -12,7 +12,6 @@ import numpy as np
 from sls_jax._core.types import PyTree
 from sls_jax._objective import placement
 from sls_jax._solve.plan import Inputs, Plan
-from sls_jax.methods._base import Method
 
 _BLOCK_ENTRIES = 2**22  # digested at a time, so that a memory map is never read whole
 
@@ -30,11 +29,11 @@ def identify(plan: Plan, inputs: Inputs, data: Any) -> dict[str, str]:
     }
 
 
-def described(method: Method) -> str:
+def described(method: Any) -> str:
     """Its name, and the options that differ from the defaults. New options then change nothing."""
     options = [
         f"{field.name}={_plain(getattr(method, field.name))!r}"
-        for field in dataclasses.fields(method)  # type: ignore[arg-type]
+        for field in dataclasses.fields(method)
         if getattr(method, field.name) != field.default
     ]
     return f"{type(method).__name__}({', '.join(sorted(options))})"

@@ -93,7 +93,7 @@ class Method(abc.ABC):
 
     @abc.abstractmethod
     def _move(
-        self, objective: Objective, now: Iterate, key: jax.Array, room: jax.Array, tol: jax.Array
+        self, objective: Objective, now: Iterate, key: Any, room: jax.Array, tol: jax.Array
     ) -> tuple[Iterate, Move]:
         """Make one move with at most `room` evaluations. `key` is new each time, or None.
 

@@ -5,13 +5,16 @@ import shutil
 import signal
 import subprocess
 import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
-from fits import least_squares, regression, regression_stream, squared_error
+from fits import least_squares, regression, regression_stream, squared_error, stored_problem
 
 import sls_jax as sls
+from sls_jax._solve import checkpoint
 
 HERE = Path(__file__).parents[1]
 
@@ -88,10 +91,17 @@ def test_a_larger_budget_goes_on(tmp_path):
     np.testing.assert_array_equal(second.seconds[: len(first.seconds)], first.seconds)
 
 
+def with_one_row_changed():
+    x, y = regression(columns=3)
+    y[7] += 1
+    return x, y
+
+
 OTHER_RUNS = {
     "parameter shapes": {"params": np.zeros(4), "data": regression(columns=4)},
     "data shapes": {"data": regression(2000, 3)},
-    "digest of data": {"data": regression(columns=3, seed=1)},
+    "digest of data": {"data": with_one_row_changed()},
+    "digest of bounds and l1": {"l1": 0.1},
     "method": {"method": "paquette-scheinberg"},
     "key": {"key": 1},
 }
@@ -116,10 +126,68 @@ def test_a_damaged_or_newer_file_is_refused(tmp_path):
         run("arrays", tmp_path, checkpoint=tmp_path)
 
 
-def stored_problem():
-    """Whole numbers, so that no library's random generator decides the data's digest."""
-    x = (np.arange(1.0, 1001)[:, None] * [3, 5, 7] % [11, 13, 17]) / 4 - 1.5
-    return squared_error, np.zeros(3), (x, x @ [1, 2, 3] + np.arange(1000) % 4)
+def test_a_foreign_file_is_named_and_kept(tmp_path):
+    np.savez(tmp_path / "checkpoint.npz", header='{"model": "other"}')
+    with pytest.raises(ValueError, match="checkpoint.npz is not a whole checkpoint of sls-jax"):
+        run("arrays", tmp_path, checkpoint=tmp_path)
+    assert "other" in str(np.load(tmp_path / "checkpoint.npz")["header"])
+
+
+def test_a_different_start_is_ignored_with_a_warning(tmp_path):
+    first = run("arrays", tmp_path, checkpoint=tmp_path)
+    data = regression(columns=3)
+    with pytest.warns(UserWarning, match="params.*ignored"):
+        assert_identical(sls.minimize(squared_error, np.ones(3), data, checkpoint=tmp_path), first)
+    with warnings.catch_warnings(action="error"):
+        for start in (np.zeros(3), first.params):
+            sls.minimize(squared_error, start, data, checkpoint=tmp_path)
+
+
+def test_a_bad_start_leaves_nothing(tmp_path):
+    with pytest.raises(ValueError, match="start is not finite"):
+        sls.minimize(squared_error, np.full(3, 1e30), regression(columns=3), checkpoint=tmp_path)
+    assert run("arrays", tmp_path, checkpoint=tmp_path).success
+
+
+def test_two_writers_of_one_run_both_finish(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint, "_WORK_PER_SAVE", 0)
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(lambda _: run("arrays", tmp_path, checkpoint=tmp_path), range(2)))
+    for result in (*results, run("arrays", tmp_path, checkpoint=tmp_path)):
+        assert_identical(result, run("arrays", tmp_path))
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint.npz"]
+
+
+def test_a_writer_does_not_replace_another_run(tmp_path):
+    def intrude(_):
+        (tmp_path / "checkpoint.npz").unlink()
+        return run("arrays", tmp_path, checkpoint=tmp_path, key=1).success
+
+    with pytest.raises(ValueError, match="save to it.*key") as caught:
+        run("arrays", tmp_path, checkpoint=tmp_path, callback=intrude)
+    assert len(caught.value.result.history.value) == 1
+    assert run("arrays", tmp_path, checkpoint=tmp_path, key=1).success
+
+
+def test_a_method_is_its_name_and_the_options_that_were_changed(tmp_path):
+    run("arrays", tmp_path, checkpoint=tmp_path, method=sls.methods.Auto(memory_bytes=2**30))
+    header = json.loads(str(np.load(tmp_path / "checkpoint.npz")["header"]))
+    assert header["version"] == 2 and header["run"]["method"] == "Auto()"
+
+
+def test_with_another_tag_the_core_carries_over_and_the_memory_is_rebuilt(tmp_path, monkeypatch):
+    first = run("arrays", tmp_path, checkpoint=tmp_path, max_passes=2)
+    before = dict(np.load(tmp_path / "checkpoint.npz"))
+    monkeypatch.setattr(sls.methods.Auto, "_memory_tag", "later")
+    assert_identical(run("arrays", tmp_path, checkpoint=tmp_path, max_passes=2), first)
+    after = dict(np.load(tmp_path / "checkpoint.npz"))
+    changed = {name for name in before if not np.array_equal(before[name], after[name])}
+    assert "header" in changed and {name.split("/")[0] for name in changed} == {"header", "memory"}
+
+    resumed = run("arrays", tmp_path, checkpoint=tmp_path)
+    assert resumed.success
+    assert resumed.history.gradient_size[len(first.seconds)] >= first.history.gradient_size[-1]
+    np.testing.assert_allclose(resumed.params, least_squares(*regression(columns=3)), atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -128,9 +196,19 @@ def stored_problem():
 def test_stored_checkpoints_open(stored, tmp_path):
     """They stand for users' files, so they are never written again."""
     shutil.copytree(stored, tmp_path, dirs_exist_ok=True)
-    before = np.load(stored / "checkpoint.npz")["log"]
-    loss, start, data = stored_problem()
-    result = sls.minimize(loss, start, data, (), stored.name, max_passes=200, checkpoint=tmp_path)
-    assert 0 < len(before) < len(result.seconds)
-    np.testing.assert_array_equal(result.history.value[: len(before)], before[:, 0])
-    np.testing.assert_allclose(result.params, least_squares(*data), atol=0.5)
+    old, (loss, start, data) = np.load(stored / "checkpoint.npz"), stored_problem()
+    log, x = old["log"], old.get("x", old.get("state/_iterate/x"))
+
+    def resume(passes):
+        return sls.minimize(
+            loss, start, data, (), stored.name, max_passes=passes, checkpoint=tmp_path
+        )
+
+    np.testing.assert_array_equal(resume(1e-6).params, x)
+    assert np.load(tmp_path / "checkpoint.npz")["search/alpha"] == pytest.approx(log[-1, 2])
+    result = resume(200)
+    assert 0 < len(log) < len(result.seconds)
+    np.testing.assert_array_equal(result.history.value[: len(log)], log[:, 0])
+    # Methods whose batches never grow stop at their noise.
+    noisy = stored.name in ("stochastic-backtracking", "mahsereci-hennig")
+    np.testing.assert_allclose(result.params, least_squares(*data), atol=0.15 if noisy else 0.02)

@@ -1,8 +1,12 @@
 """What `minimize` promises whatever the method: budgets, history, input, interruption."""
 
+import contextlib
+import gc
 import os
 import re
 import signal
+import sys
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +17,8 @@ from fits import least_squares, regression, regression_stream, squared_error
 from jax import export
 
 import sls_jax as sls
+from sls_jax._objective import programs
+from sls_jax._solve import terminal
 
 METHODS = ["auto", "paquette-scheinberg"]
 START, DATA = np.zeros(5), regression()
@@ -114,7 +120,8 @@ def test_ctrl_c_returns_the_run_so_far(presses):
         for _ in range(presses if len(points) == 2 else 0):
             os.kill(os.getpid(), signal.SIGINT)
 
-    result = sls.minimize(squared_error, START, DATA, callback=press)
+    with pytest.warns(UserWarning, match="interrupted"):
+        result = sls.minimize(squared_error, START, DATA, callback=press)
     assert result.status == "interrupted" and len(result.history.value) == 2
     np.testing.assert_array_equal(result.params, points[-1])
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
@@ -125,6 +132,73 @@ def test_the_progress_bar_shows_only_when_wanted(capsys):
     assert capsys.readouterr().err == ""
     sls.minimize(squared_error, START, DATA, progress=True)
     assert "passes" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("watched", [False, True])
+def test_the_default_bar_stays_out_of_logs(watched, capsys, monkeypatch):
+    monkeypatch.setattr(terminal, "_DELAY", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: watched)
+    sls.minimize(squared_error, START, DATA)
+    assert ("\r" in capsys.readouterr().err) == watched
+
+
+def test_an_exception_carries_the_run_so_far():
+    def give_up(weights):
+        if len(points) == 2:
+            raise RuntimeError("too many steps")
+
+    def loss(weights, example):
+        jax.debug.callback(give_up, jax.lax.stop_gradient(weights))
+        return squared_error(weights, example)
+
+    points = []
+    with pytest.raises(Exception, match="too many steps") as caught:
+        sls.minimize(loss, START, DATA, callback=lambda state: points.append(state.params))
+    with contextlib.suppress(Exception):  # JAX would raise it again at its next barrier
+        jax.effects_barrier()
+    result = caught.value.result
+    assert result.status == "error" and len(result.history.value) == 2
+    np.testing.assert_array_equal(result.params, points[-1])
+
+
+def test_with_no_data_the_loss_takes_the_parameters_and_args():
+    result = sls.minimize(lambda x, centre: jnp.sum((x - centre) ** 2) + 1, START, args=(3.0,))
+    assert result.success
+    np.testing.assert_allclose(result.params, 3, atol=1e-3)
+
+
+def test_a_similar_number_of_rows_compiles_nothing(caplog):
+    sls.minimize(squared_error, START, DATA)
+    with jax.log_compiles():
+        for rows in (2100, 3001, 4096):
+            data = regression(rows)
+            found = np.asarray(sls.minimize(squared_error, START, data).params)
+            np.testing.assert_allclose(found, least_squares(*data), atol=1e-3)
+    assert "Compiling" not in caplog.text
+
+
+def test_old_losses_are_let_go():
+    def fit_a_closure(centre):
+        def loss(x):
+            return (x - centre) ** 2
+
+        sls.minimize(loss, 0.0, max_passes=1)
+        return weakref.ref(loss)
+
+    first = fit_a_closure(1.0)
+    for index in range(programs.compiled.cache_info().maxsize):
+        programs.compiled(print, index)
+    gc.collect()
+    assert first() is None
+
+
+@pytest.mark.parametrize("chosen", [None, "bfloat16"])
+def test_products_have_the_highest_precision_unless_the_user_chose_one_for_the_loss(chosen):
+    init, step = sls.solver(squared_error)
+    with jax.default_matmul_precision(chosen):
+        text = str(jax.make_jaxpr(step)(jax.eval_shape(init, START, DATA), DATA))
+    found = set(re.findall(r"precision=\(?([\w.]+)", text))
+    assert found == {"Precision.HIGHEST"} | ({"Precision.DEFAULT"} if chosen else set())
 
 
 def spoiled(value, convert=np.asarray):

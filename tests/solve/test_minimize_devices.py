@@ -108,6 +108,15 @@ def test_the_pure_pair_on_sharded_data(kind):
     assert_no_device_holds_the_data(compiled)
 
 
+@AXES
+def test_the_pure_pair_starts_outside_jit_on_sharded_data(kind):
+    data = jax.device_put(DATA, NamedSharding(mesh_of(kind), P("data")))
+    init, step = sls.solver(logistic)
+    state = init(START, data)
+    assert jax.eval_shape(step, state, data)._iterate.x.shape == START.shape
+    assert step(state, data).value < np.log(2)
+
+
 def test_the_pure_pair_under_shard_map():
     solver = sls.solver(logistic, axis_name="data")
     # Replicated outputs: shard_map itself checks that no decision can differ between devices.

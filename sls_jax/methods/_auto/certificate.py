@@ -16,7 +16,9 @@ from sls_jax.methods._base import Findings
 from sls_jax.methods._stopping import tolerated_gap
 
 CAUTION = 8  # a quasi-Newton model underestimates f − f*, for it has not seen every direction
-_BLURRED = 300  # epsilons of the loss that rounding may cost, before the dtype is the limit
+_WALL = 0.2  # a parabola bends by ½ of the change of its slope, a quartic by ¼ and a kink by 1
+_BLURRED = 64  # epsilons of the loss that rounding may cost: in float32, `allowed` stays under 1e-4
+_RETRIES = 4  # further probes, where one left the loss's domain or ran into a stiff direction
 _CANCELLED = 1000  # terms so many times larger than their sum make even an exact fit suspect
 
 
@@ -66,6 +68,19 @@ def exact_fit(value: jax.Array, outlook: Outlook) -> jax.Array:
     return abs(value) <= CAUTION * outlook.rounding.sum()
 
 
+class Candidate(NamedTuple):
+    """A point at which a run might end, and what is known there."""
+
+    x: jax.Array
+    origin: jax.Array
+    value: jax.Array
+    gradient: jax.Array  # zero for the entries that are not `free`
+    free: Any
+    sketch: Sketch
+    model: Preconditioner
+    outlook: Outlook
+
+
 class Certificate(NamedTuple):
     """The probes that remain to be made, and the status if they all pass."""
 
@@ -74,6 +89,8 @@ class Certificate(NamedTuple):
     allowed: jax.Array
     scale: jax.Array
     spread: jax.Array
+    residual: jax.Array  # the gradient, less what the DIAGONAL probes so far account for
+    retries: jax.Array
     findings: Findings
 
     @classmethod
@@ -81,24 +98,23 @@ class Certificate(NamedTuple):
         xp = namespace(x)
         steps, zero = xp.zeros((probes.COUNT, len(x)), x.dtype), xp.zeros((), x.dtype)
         findings = Findings(*(xp.zeros(len(x), bool) for _ in Findings._fields))
-        return cls(steps, xp.int32(Status.RUNNING.code), zero, zero, xp.zeros_like(x), findings)
+        return cls(
+            steps,
+            xp.int32(Status.RUNNING.code),
+            zero,
+            zero,
+            steps[0],
+            steps[0],
+            xp.int32(0),
+            findings,
+        )
 
     @classmethod
     def proposed(
-        cls,
-        settled: jax.Array,
-        x: jax.Array,
-        origin: jax.Array,
-        value: jax.Array,
-        gradient: jax.Array,
-        free: Any,
-        sketch: Sketch,
-        model: Preconditioner,
-        outlook: Outlook,
-        tol: jax.Array,
-        allowed: jax.Array,
+        cls, candidate: Candidate, settled: jax.Array, tol: jax.Array, allowed: jax.Array
     ) -> "Certificate":
         """For a run that has `settled`, or else stalled."""
+        x, origin, value, gradient, free, sketch, model, outlook = candidate
         xp, columns = namespace(x), probes.Columns.of(sketch, free)
         # One stiff direction makes the model's scale collapse. For a sum of squares or a
         # likelihood, the spread of the loss is another measure of it.
@@ -115,7 +131,7 @@ class Certificate(NamedTuple):
             (Status.PRECISION, imprecise.any()), (Status.CONVERGED, settled), (Status.STALLED, True)
         )
         findings = cls.none(x).findings._replace(imprecise=imprecise)
-        return cls(steps, status, allowed, scale, columns.spread, findings)
+        return cls(steps, status, allowed, scale, columns.spread, gradient, xp.int32(0), findings)
 
     @property
     def open(self) -> jax.Array:
@@ -131,7 +147,12 @@ class Certificate(NamedTuple):
         return namespace(self.steps).argmax((self.steps != 0).any(1))
 
     def after_probe(
-        self, step: jax.Array, gradient: jax.Array, change: jax.Array, rise: jax.Array
+        self,
+        step: jax.Array,
+        gradient: jax.Array,
+        change: jax.Array,
+        rise: jax.Array,
+        slack: jax.Array,
     ) -> "Certificate":
         """Over `step`, the gradient changed by `change` and the loss by `rise`."""
         xp, kind, (imprecise, flat, unused) = namespace(step), self.kind, self.findings
@@ -139,15 +160,33 @@ class Certificate(NamedTuple):
         seeking = kind < probes.ONWARDS
         gain = probes.gain(kind, step, gradient, change, self.spread, self.scale)
         # Outside the loss's domain, try again with a shorter step.
-        again = seeking & ~finite & (-(step @ gradient) > self.allowed)
-        refuted = seeking & ~again & ~(finite & (gain <= self.allowed))
+        spare = self.retries < _RETRIES
+        again = seeking & ~finite & spare
+        # A step that meets a wall, at a kink or on the side of a curved valley, proves nothing.
+        curvature, bend = step @ change, rise - step @ gradient
+        expected = probes.norm(self.spread * step) ** 2 / self.scale
+        hopeful = (kind < probes.DIAGONAL) | ((step @ gradient) ** 2 > 2 * self.allowed * expected)
+        walled = hopeful & (expected > 0) & (abs(bend - curvature / 2) > _WALL * curvature + slack)
+        refuted = seeking & ~again & (walled | ~(finite & (gain <= self.allowed)))
 
-        flat |= (kind == probes.ONWARDS) & (step != 0) & (rise <= self.allowed)
-        unused |= (kind == probes.UNUSED) & (step != 0) & (change == 0)
+        residual, conjugate = probes.beside_a_stiff_step(
+            step, change, self.residual, self.spread, self.scale, self.allowed
+        )
+        following = (kind == probes.DIAGONAL) & finite & spare & (conjugate != 0).any()
+        retry = xp.where(again, step / 4, xp.where(following, conjugate, 0))
+
+        # Past a minimum, however shallow, the gradient grows again.
+        fading = abs(gradient + change) <= abs(gradient) + self.spread / _CANCELLED
+        flat = flat | (kind == probes.ONWARDS) & (step != 0) & fading & (
+            rise <= self.allowed + slack
+        )
+        unused = unused | (kind == probes.UNUSED) & (step != 0) & (change == 0)
         pointless = flat.any() | (unused.all() & (self.status == Status.CONVERGED.code))
         status = xp.where(pointless, Status.NO_EFFECT.code, self.status)
         return self._replace(
-            steps=with_row(self.steps, kind, xp.where(again, step / 4, 0)),
+            steps=with_row(self.steps, kind, retry),
+            residual=xp.where(following, residual, self.residual),
+            retries=self.retries + (again | following),
             status=xp.where(refuted, Status.RUNNING.code, status),
             findings=Findings(imprecise & ~refuted, flat, unused),
         )

@@ -7,12 +7,13 @@ import numpy as np
 
 from sls_jax._core.backend import cond, namespace, select, while_loop
 from sls_jax._objective.constraints import Face
-from sls_jax.methods._auto.preconditioner import K, Preconditioner, Shape
+from sls_jax.methods._auto.preconditioner import Preconditioner, Shape
 from sls_jax.methods._auto.sketch import Sketch
 from sls_jax.methods._lbfgs import Pairs
 
 _MAX_STALE = 8  # moves between factorisations of a low-rank preconditioner
 _PRODUCTS_PER_EXAMPLE = 4  # a factorisation's row products cost as much as so few evaluations
+_SCALE_RANGE = 100
 _ROUNDS = 4  # of holding the entries that a direction would carry out of the face
 
 
@@ -68,7 +69,9 @@ class Curvature(NamedTuple):
         due = current & (new_sample | (staleness >= 1) | shape.dense)
 
         def renewed() -> Preconditioner:
-            new = cond(due, lambda: old.refreshed(shape, sketch), lambda: old).refitted(shape)
+            new = cond(due, lambda: old.refreshed(shape, sketch, new_sample), lambda: old).refitted(
+                shape
+            )
             return new.factorised(shape) if factorise else new
 
         new = cond((due | shape.dense) & (due | (old.filled > 0)), renewed, lambda: old)
@@ -92,14 +95,10 @@ class Curvature(NamedTuple):
         probe = xp.where(known, change, gradient)
         aim = xp.where(known, abs((free * step) @ change), xp.where(value == 0, 1, abs(value)) / 2)
         scale = aim / (probe @ model.preconditioner.solve(shape, probe, free))
-        scale = xp.where(
-            known,
-            xp.maximum(
-                scale,
-                K["bb"] * (free * step) @ model.preconditioner.times(shape, free * step) / aim,
-            ),
-            scale,
-        )
+        # One stiff direction in that pair would make every other step vanish. The scale that the
+        # pair's step gives does not suffer so, and bounds it from below.
+        stiffness = (free * step) @ model.preconditioner.times(shape, free * step)
+        scale = xp.where(known, xp.maximum(scale, stiffness / aim / _SCALE_RANGE), scale)
         scale = xp.where(xp.isfinite(scale), scale, 0)
 
         direction = model._newton(shape, gradient, scale, free)

@@ -11,31 +11,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from sls_jax._core.backend import cholesky, head, namespace, padded, solve_lower
+from sls_jax._core.backend import cholesky, cond, head, namespace, padded, select, solve_lower
 from sls_jax.methods._auto.sketch import Sketch
 
 _MAX_DENSE = 1024  # above this, a factorisation of C takes longer than the passes that it saves
-K = dict(  # noqa: C408
-    new=1,
-    keep=0,
-    iso=0,
-    lo=0,
-    bb=0.01,
-    k3=4,
-    c3=3,
-    drift=2,
-    own=0.5,
-    mem=0.5,
-    prior=1,
-    nu=0.1,
-    lam=0.1,
-    g=10,
-    old=0.5,
-    cap=0.1,
-    decay=1.0,
-    clip=10.0,
-    floor=8,
-)
+_FIRST_DAMPING = 0.1  # of the variances. It is also the most that a sketch's noise can call for
+_DRIFT = 2  # damping hides the directions that would show it needless, so it must prove itself
+_MOST_CHANGE = 100  # of the damping in one step, since a single pair is weak evidence
+_MOST_CAUTION = 1e4  # more damping for a parameter that starts small, which may be by chance
+_OUTGROWN = 4  # a unit is kept until it is so many times too small, since its estimate is noisy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,14 +47,14 @@ class Shape:
 class Preconditioner(NamedTuple):
     """Everything is in units of `peak`, so that squares stay in range."""
 
-    peak: jax.Array  # the largest entry of any bucket so far, for each parameter
+    peak: jax.Array  # each parameter's unit: see `Sketch.units`. Zero until it has had a gradient
     covariance: jax.Array  # C if the shape is dense, else R with C = RᵀR
     filled: jax.Array  # rows of the sketch
     variances: jax.Array  # diag(C)
     relative: jax.Array  # ν
-    absolute: jax.Array  # λ
+    absolute: jax.Array  # λ. Before the first sketch it holds the sizes of the parameters
     factor: jax.Array  # Cholesky's, of B with a unit diagonal, or of I + R·ridge⁻¹·Rᵀ
-    evidence: jax.Array  # s² and (B⁻¹y)², over the pairs since the last refresh
+    evidence: jax.Array  # how s and B⁻¹y weigh C and each entry, over the latest pairs
 
     @classmethod
     def empty(cls, shape: Shape, x: jax.Array) -> "Preconditioner":
@@ -78,7 +62,7 @@ class Preconditioner(NamedTuple):
         rank = size if shape.dense else shape.rows
         shapes = size, (rank, size), (), size, (), size, (rank, rank), (2, 1 + size)
         zeros = cls(*(xp.zeros(shape, x.dtype) for shape in shapes))
-        return zeros._replace(filled=xp.int32(0))
+        return zeros._replace(filled=xp.int32(0), absolute=abs(x))
 
     @property
     def unit(self) -> jax.Array:
@@ -108,7 +92,8 @@ class Preconditioner(NamedTuple):
 
     def times(self, shape: Shape, vector: jax.Array) -> jax.Array:
         """B times a vector."""
-        vector, rows = self.unit * vector, self.covariance
+        rows = self.covariance if shape.dense else head(self.covariance, self.filled)
+        vector = self.unit * vector
         product = rows @ vector if shape.dense else (rows @ vector) @ rows
         return self.unit * (product + self.ridge * vector)
 
@@ -123,77 +108,70 @@ class Preconditioner(NamedTuple):
         terms /= by_covariance + (both**2 @ self.ridge)[:, None]
         return self._replace(evidence=self.evidence + xp.where(xp.isfinite(terms.sum()), terms, 0))
 
-    def refreshed(self, shape: Shape, sketch: Sketch) -> "Preconditioner":
+    def refreshed(self, shape: Shape, sketch: Sketch, new_sample: Any = True) -> "Preconditioner":
         """With C from a new sketch. It is of no use until it is `factorised`."""
-        xp, first = namespace(self.peak), self.filled == 0
-        rows = sketch.centred()
-        largest = xp.maximum(xp.maximum(rows.max(0), -rows.min(0)), abs(sketch.gradient))
-        z = (rows / xp.where(largest > 0, largest, 1)[None]) ** 2
-        m2, m4 = z.sum(0), xp.einsum("ij,ij->j", z, z)
-        n = sketch.examples
-        F = sketch.filled.astype(n.dtype)
-        u2 = xp.maximum(m4 / m2 - K["k3"] * m2 / F, 0) + K["c3"] * m2 / n
-        largest = xp.maximum(largest * xp.sqrt(xp.where(m2 > 0, u2, 0)), abs(sketch.gradient))
-        peak = xp.maximum(K["decay"] * self.peak, largest)
-        if K["iso"] == 1:
-            peak = 0 * peak + 1
-        if K["iso"] == 2:
-            peak = np.maximum(peak, K["lo"])
-        if K["iso"] == 3:
-            peak = np.minimum(peak, K["lo"])
+        xp, first, centred = namespace(self.peak), self.filled == 0, sketch.centred()
+
+        def in_units(peak: jax.Array) -> tuple[jax.Array, ...]:
+            rows = centred * (sketch.weight / xp.where(peak > 0, peak, 1))[None]
+            return peak, rows, xp.einsum("ij,ij->j", rows, rows)
+
+        def in_new_units() -> tuple[jax.Array, ...]:
+            units = sketch.units(centred)
+            return in_units(xp.where(units > _OUTGROWN * self.peak, units, self.peak))
+
+        same = in_units(self.peak)
+        fitting = (same[2] <= 1).all() & (abs(sketch.gradient) <= _OUTGROWN * self.peak).all()
+        peak, rows, variances = cond(new_sample | ~fitting, in_new_units, lambda: same)
         new = self._replace(peak=peak, filled=sketch.filled)
-        rows *= (sketch.weight / new.unit)[None]
-        kept = xp.where(self.peak > 0, self.peak / new.unit, 0)
         if shape.dense:
-            covariance = rows.T @ rows
-            old = K["old"]
-            covariance = xp.where(
-                first,
-                covariance,
-                (1 - old) * covariance + old * self.covariance * kept[:, None] * kept[None],
-            )
+            # The mean of two sketches is less noisy than one, and C changes slowly.
+            kept, covariance = self.peak / new.unit, rows.T @ rows
+            mean = (covariance + self.covariance * kept[:, None] * kept[None]) / 2
+            covariance = select(first, covariance, mean)
             variances = xp.diagonal(covariance)
         else:
             covariance = padded(rows, self.covariance.shape)
-            variances = xp.einsum("ij,ij->j", rows, rows)
-        # Far from a minimum the gradient dwarfs its spread, and C says little. Begin close to plain
-        # gradient descent then, which also keeps a nonconvex fit in the basin where it starts.
-        gradient = sketch.gradient / new.unit
-        initial = K["lam"] * xp.mean(xp.sqrt(variances)) ** 2 + K["g"] * gradient @ gradient
-        return new._replace(
-            covariance=covariance,
-            variances=variances,
-            relative=xp.where(first, K["nu"], self.relative),
-            absolute=xp.where(
-                first,
-                initial,
-                xp.where((self.peak == 0) & (peak > 0), self.absolute * K["new"], self.absolute)
-                * xp.where(self.peak > 0, xp.maximum(kept, 1e-3) ** K["keep"], 1),
-            ),
-        )
+        new = new._replace(covariance=covariance, variances=variances)
+        return cond(first, lambda: new._first_damped(sketch.gradient), lambda: new)
+
+    def _first_damped(self, gradient: jax.Array) -> "Preconditioner":
+        """Far from a minimum the gradient dwarfs its spread, and C says little.
+
+        So begin close to gradient descent, in steps that follow the sizes of the parameters where
+        those are not zero. That also keeps a nonconvex fit in the basin where it starts.
+        """
+        xp, gradient, reach = namespace(gradient), gradient / self.unit, self.absolute * self.peak
+        common = _FIRST_DAMPING * xp.mean(xp.sqrt(self.variances)) ** 2
+        common += gradient @ gradient / _FIRST_DAMPING
+        caution = xp.where(reach > 0, xp.minimum((reach.max() / reach) ** 2, _MOST_CAUTION), 1)
+        return self._replace(relative=self.relative + _FIRST_DAMPING, absolute=common * caution)
 
     def refitted(self, shape: Shape) -> "Preconditioner":
         """With the damping that the evidence asks for. It is of no use until it is `factorised`."""
         xp, eps = namespace(self.peak), np.finfo(self.peak.dtype).eps
 
-        def change(weights: jax.Array) -> jax.Array:
-            by_step, by_change = self.evidence[:, 1:] @ weights / self.evidence[:, 0]
-            ratio = xp.minimum(xp.maximum(by_change / by_step, 0.01), 100) / K["drift"]
+        def limited(ratio: jax.Array) -> jax.Array:
+            ratio = xp.minimum(xp.maximum(ratio, 1 / _MOST_CHANGE), _MOST_CHANGE)
             return xp.where(xp.isnan(ratio), 1, ratio)
 
+        def against_covariance(weights: jax.Array) -> jax.Array:
+            by_step, by_change = self.evidence[:, 1:] @ weights / self.evidence[:, 0]
+            return limited(by_change / by_step / _DRIFT)
+
+        # Each λ also moves against the others, as far as its evidence stands out from their mean.
         by_step, by_change = self.evidence[:, 1:] * self.absolute[None]
-        common = by_change.sum() / by_step.sum()
-        prior = K["prior"] * by_change.mean() + K["mem"] * by_change.sum() * 0
-        own = (by_change + prior) / (common * by_step + prior)
-        own = xp.clip(own ** K["own"], 1 / K["clip"], K["clip"])
-        absolute = self.absolute * change(self.absolute) * xp.where(xp.isnan(own), 1, own)
+        own = limited((by_change / by_change.mean() + 1) / (by_step / by_step.mean() + 1))
+        absolute = self.absolute * against_covariance(self.absolute) * xp.sqrt(own)
         # ν makes up for the sketch's noise. More would hide flat directions, less would let
         # round-off make B indefinite.
-        relative = self.relative * change(self.variances)
-        relative = xp.minimum(relative, K["cap"] * shape.size / self.filled.astype(eps.dtype))
-        relative = xp.maximum(relative, min(K["floor"] * eps * shape.size, 1))
-        absolute = xp.clip(absolute, eps**4, eps**-2)
-        return self._replace(relative=relative, absolute=absolute, evidence=0 * self.evidence)
+        relative = self.relative * against_covariance(self.variances)
+        relative = xp.minimum(relative, _FIRST_DAMPING * shape.size / self.filled.astype(eps.dtype))
+        return self._replace(
+            relative=xp.maximum(relative, min(8 * eps * shape.size, 1)),
+            absolute=xp.minimum(xp.maximum(absolute, eps**4), eps**-2),
+            evidence=0 * self.evidence,
+        )
 
     def factorised(self, shape: Shape, free: Any = True) -> "Preconditioner":
         xp = namespace(self.peak)
@@ -207,7 +185,9 @@ class Preconditioner(NamedTuple):
             matrix = identity + rows @ rows.T
         factor = cholesky(matrix)
         # Should round-off defeat the factorisation, a diagonal serves until the next one.
-        factor = xp.where(
-            xp.isfinite(factor[-1, -1]), factor, identity * (1 if shape.dense else 1e18)
+        factor = cond(
+            xp.isfinite(factor[-1, -1]),
+            lambda: factor,
+            lambda: identity * (1 if shape.dense else 1e18),
         )
         return self._replace(factor=padded(factor, self.factor.shape))

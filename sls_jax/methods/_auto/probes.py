@@ -28,6 +28,7 @@ _REACH = 8  # tolerances that a probe would gain if the loss were linear; a kink
 _LOCAL = 0.1  # but it moves the examples' losses by no more than this share of their spread
 _FADED = 1e-3  # a gradient's size against its peak, beside that of the least faded parameter
 _ONWARDS = 16  # times the way that a parameter has come
+_STIFF = 100  # times the curvature that the variances predict
 _COARSE = 100  # tolerances by which the estimate for single parameters may err
 
 
@@ -123,3 +124,27 @@ def gain(
     alone = xp.minimum(scale * (gradient / spread) ** 2, measured)
     alone = xp.where((kind == DIAGONAL) & (spread > 0) & (step != 0), alone, 0)
     return xp.maximum(xp.where(slope < 0, along, 0), alone.max() / 2 / _COARSE)
+
+
+def beside_a_stiff_step(
+    step: jax.Array,
+    change: jax.Array,
+    residual: jax.Array,
+    spread: jax.Array,
+    scale: jax.Array,
+    allowed: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """One iteration of conjugate gradients: its residual, and its step, or zero if none is needed.
+
+    A probe that meets far more curvature than expected has seen only that direction.
+    """
+    xp, curvature = namespace(step), step @ change
+    residual = residual - (step @ residual) / curvature * change
+    direction = -xp.where(spread > 0, residual / spread / spread, 0)
+    direction -= (direction @ change) / curvature * step
+    direction *= _REACH * allowed / -(direction @ residual)
+    direction *= xp.minimum(1, _LOCAL * scale / norm(spread * direction))
+    stiff = curvature > _STIFF * norm(spread * step) ** 2 / scale
+    return residual, xp.where(
+        stiff & (spread > 0).any() & xp.isfinite(direction).all(), direction, 0
+    )

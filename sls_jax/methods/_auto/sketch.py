@@ -16,6 +16,8 @@ from sls_jax._core.backend import head, namespace
 from sls_jax._objective.mean_loss import Objective, Sample
 from sls_jax._objective.sources import Chunk
 
+_NOISE = 10  # variances: about the error of the kurtosis, and so the least square of a unit
+
 
 class Sketch(NamedTuple):
     examples: jax.Array
@@ -29,6 +31,19 @@ class Sketch(NamedTuple):
     def centred(self) -> jax.Array:
         """The buckets less their share of the gradient. R is these times `weight`."""
         return self.sums - self.sizes[:, None] * self.gradient[None]
+
+    def units(self, centred: jax.Array) -> jax.Array:
+        """The size of each entry of an example's gradient, in the examples where it is not zero.
+
+        Unlike a standard deviation, this is the same for a rare feature as for a common one. It is
+        the root of the fourth moment over the second, which the buckets' kurtosis gives.
+        """
+        xp, largest = namespace(centred), abs(centred).max(0)
+        squares = (centred / xp.where(largest > 0, largest, 1)[None]) ** 2
+        second, fourth = squares.sum(0), xp.einsum("ij,ij->j", squares, squares)
+        excess = fourth / xp.maximum(second, 1) - 3 * second / self.filled.astype(second.dtype)
+        size = largest * xp.sqrt(xp.maximum(excess, 0) + _NOISE * second / self.examples)
+        return xp.maximum(size, abs(self.gradient))
 
     @property
     def weight(self) -> jax.Array:

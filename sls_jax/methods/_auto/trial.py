@@ -65,7 +65,7 @@ def judge(
     rest = objective.max_chunks - chunks
 
     def on_fresh_examples() -> Verdict:
-        most = xp.minimum(chunks, rest)
+        most = xp.minimum(-(-chunks // 2), rest)  # so the test costs no more than the trial
         shuffle = scramble(search.num_trials.astype(np.uint32), objective.source.seed) >> 1
         first = chunks + shuffle.astype(np.int32) % (rest - most + 1)
         most = xp.minimum(most, room // (2 * objective.examples(1)))

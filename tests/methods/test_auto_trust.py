@@ -1,0 +1,172 @@
+""" "Converged" is true, in any units, and a run that cannot converge says why."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from fits import classification, least_squares, logistic, regression, squared_error
+
+import sls_jax as sls
+
+# Too little memory for a matrix, so that 200 parameters take the path of very many.
+SKETCHED = sls.methods.Auto(memory_bytes=2**20)
+SIDES = pytest.mark.parametrize(("columns", "method"), [(5, "auto"), (200, SKETCHED)])
+
+
+def quietly(*arguments, **options):
+    with warnings.catch_warnings(action="ignore"):
+        return sls.minimize(*arguments, **options)
+
+
+def mean_error(weights, x, y):
+    return np.mean(squared_error(np.asarray(weights, float), (x.astype(float), y)))
+
+
+def excess(weights, x, y):
+    """f/f* − 1 in float64. The last column is the intercept, and centring keeps lstsq accurate."""
+    plain = x.astype(float)
+    plain[:, :-1] = (plain - plain.mean(0))[:, :-1] / plain[:, :-1].std(0)
+    return mean_error(weights, x, y) / mean_error(least_squares(plain, y), plain, y) - 1
+
+
+def with_offset(columns, centre, scale):
+    x, y = regression(3000, columns)
+    x[:, 0], x[:, -1] = centre + scale * x[:, 0], 1
+    return x, y
+
+
+def in_units(weights, example, units):
+    return logistic(weights * units, example)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(4000, 20), (500, 20_000)])
+def test_units_cost_nothing(rows, columns):
+    data, rng = classification(rows, columns), np.random.default_rng(0)
+    one = np.arange(columns) == 0
+    choices = [0 * one, 8 * one, -8 * one, rng.uniform(-8, 8, columns)]
+    plain, *others = (
+        sls.minimize(in_units, np.zeros(columns), data, (np.float32(10.0**powers),), tol=1e-4)
+        for powers in choices
+    )
+    for result in others:
+        assert result.success and result.passes <= 1.5 * plain.passes
+        assert result.value == pytest.approx(plain.value, rel=2e-4)
+
+
+def test_a_nonlinear_parameter_may_have_any_unit(x64):
+    t = np.linspace(0, 4, 300)
+
+    def decay(p, example):
+        return (p[0] * jnp.exp(-example[0] / p[1]) + p[2] - example[1]) ** 2
+
+    for unit in (1e-16, 1e12):
+        result = sls.minimize(decay, np.array([1, 2 * unit, 0]), (unit * t, 3 * np.exp(-t) + 2))
+        assert result.success
+        np.testing.assert_allclose(result.params, [3, unit, 2], rtol=1e-8)
+
+
+@SIDES
+@pytest.mark.parametrize(("centre", "scale"), [(5e5, 2e5), (1.7e9, 1e7), (2020, 4)])
+def test_an_offset_column_is_solved(columns, method, centre, scale):
+    x, y = with_offset(columns, centre, scale)
+    result = sls.minimize(squared_error, np.zeros(columns), (x, y), method=method)
+    assert result.success and excess(result.params, x, y) < 1e-5
+    again = sls.minimize(squared_error, result.params, (x, y), method=method)
+    assert mean_error(again.params, x, y) > (1 - 1e-5) * mean_error(result.params, x, y)
+
+
+@SIDES
+def test_timestamps_are_beyond_float32_and_named(columns, method):
+    data = with_offset(columns, 1.7e9, 2e3)
+    with pytest.warns(UserWarning, match=rf"Centre.*float64.*params\[0\], params\[{columns - 1}\]"):
+        result = sls.minimize(squared_error, np.zeros(columns), data, method=method)
+    assert result.status == "precision" and not result.success and "params[0]" in repr(result)
+
+
+def test_timestamps_are_solved_in_float64(x64):
+    x, y = with_offset(5, 1.7e9, 2e3)
+    result = sls.minimize(squared_error, np.zeros(5), (x, y))
+    assert result.success and excess(result.params, x, y) < 1e-9
+
+
+def test_a_cubic_in_the_year_is_not_called_converged():
+    z, noise = np.random.default_rng(0).uniform(-1.5, 1.5, (2, 3000))
+    x = (2005 + 10 * z[:, None]) ** np.array([1, 2, 3, 0])
+    data = x.astype(np.float32), z + z**3 + noise
+    assert quietly(squared_error, np.zeros(4), data).status == "precision"
+
+
+@pytest.mark.parametrize("budget", [3, 4.5, 8, 100])
+@pytest.mark.parametrize("tol", [None, 1e-2])
+def test_an_outlier_cannot_make_the_result_worse_than_the_start(budget, tol):
+    x, y = regression(20_000)
+    x[123] = 99_999_999
+    # Rounded so, the solution is one in which the outlier's terms cancel.
+    soft = np.delete(x, 123, 0) @ np.linalg.svd(np.ones((1, 5)))[2][1:].T, np.delete(y, 123)
+    best = mean_error(least_squares(*soft), *soft)
+    for key in range(2):
+        result = quietly(squared_error, np.zeros(5), (x, y), max_passes=budget, tol=tol, key=key)
+        found = mean_error(result.params, x, y)
+        assert found <= mean_error(np.zeros(5), x, y) * (1 + 1e-6) and result.passes <= budget
+        assert not result.success or found < best * (1 + (tol or 1e-4))
+
+
+def test_one_wild_entry_does_not_freeze_its_parameter():
+    """At first that row is all of the curvature. Once it is classified, it is none of it."""
+    x, y = classification()
+    clean = sls.minimize(logistic, np.zeros(6), (x, y))
+    column = np.argmax(clean.params)
+    x[-1, column] = 1e7
+    result = sls.minimize(logistic, np.zeros(6), (x, y))
+    assert result.success
+    np.testing.assert_allclose(result.params, clean.params, atol=2e-2)
+
+
+def test_separable_classes_are_not_called_converged():
+    x, _ = regression(4000, 6)
+
+    def loss(weights, example):
+        return jax.nn.softplus(-jnp.sign(example[0]) * (example @ weights))
+
+    with pytest.warns(UserWarning, match=r"separable.*params\[0\]"):
+        assert sls.minimize(loss, np.zeros(6), x).status == "no-effect"
+
+
+def test_a_parameter_that_runs_onto_a_plateau_is_named():
+    def loss(params, y):
+        return (params["level"] - y) ** 2 + y**2 * jnp.exp(-params["rate"])
+
+    with pytest.warns(UserWarning, match=r"flat in params\['rate'\]\.$"):
+        result = sls.minimize(loss, {"level": 0.0, "rate": 0.0}, regression()[1] + 1)
+    assert result.status == "no-effect"
+
+
+def test_a_parameter_that_never_had_an_effect_is_named_unless_it_has_a_penalty():
+    x, y = classification()
+    x[:, 2] = 0
+    with pytest.warns(UserWarning, match=r"did not depend on params\[2\] at"):
+        assert sls.minimize(logistic, np.zeros(6), (x, y), (0.0,)).success
+    with warnings.catch_warnings(action="error"):
+        assert sls.minimize(logistic, np.zeros(6), (x, y), (1e-3,)).success
+
+
+def test_a_constant_loss_is_no_success_but_a_start_with_no_residual_is():
+    x, _ = regression()
+    with pytest.warns(UserWarning, match="written for a batch"):
+        result = sls.minimize(lambda w, row: -jax.nn.log_softmax(row[None] @ w)[0], np.ones(5), x)
+    assert result.status == "no-effect"
+    assert sls.minimize(squared_error, np.zeros(5), (x, np.zeros(3000, np.float32))).success
+
+
+def test_the_pure_pair_reaches_the_same_verdicts():
+    init, step = sls.solver(squared_error, max_passes=500)
+    step, statuses = jax.jit(step), []
+    for data in (with_offset(5, 2020, 4), with_offset(5, 1.7e9, 2e3)):
+        state = init(np.zeros(5), data)
+        assert state.status is sls.Status.RUNNING
+        while not state.done:
+            state = step(state, data)
+        statuses.append(state.status)
+    assert statuses == ["converged", "precision"]

@@ -1,0 +1,61 @@
+"""What release 0.1 pickled still opens. The files stand for users', and are never written again."""
+
+import pickle
+import pickletools
+from pathlib import Path
+
+import numpy as np
+import pytest
+from fits import least_squares, squared_error, stored_problem
+
+import sls_jax as sls
+from sls_jax import methods
+
+_, START, DATA = stored_problem()
+
+
+def stored(name):
+    return pickle.loads((Path(__file__).parent / f"stored/pickles-0.1/{name}.pickle").read_bytes())
+
+
+def test_a_result():
+    result = stored("result")
+    assert result.success and result.advice in repr(result) and result.notes == ()
+    assert len(result.history.value) == len(result.seconds) > 3
+    np.testing.assert_allclose(result.params, least_squares(*DATA), atol=1e-3)
+
+
+def test_methods():
+    found = stored("methods")
+    assert found.pop("configured") == [
+        methods.Auto(memory_bytes=2**20),
+        methods.PaquetteScheinberg(p_g=0.95, theta=0.25),
+        methods.Bollapragada("norm"),
+    ]
+    assert {type(method).__name__ for method in found.values()} == set(methods.__all__)
+    assert all(method == type(method)() for method in found.values())
+    assert sls.minimize(squared_error, START, DATA, method=found["auto"]).success
+
+
+def test_the_reports_of_the_theory():
+    found = stored("theory")
+    assert found["constants"] == sls.theory.Constants.sufficient(smoothness=1.0)
+    assert found["interval"].mean == 2 and "accurate in" in repr(found["audit"])
+
+
+@pytest.mark.parametrize("name", ["auto", "paquette-scheinberg"])
+def test_a_state_of_the_solver_goes_on(name):
+    before = stored("solver_states")[name]
+    assert before.linesearch.num_trials == 3 and before.status == "running"
+    state, step = before, sls.solver(squared_error, name).step
+    for _ in range(12):
+        state = step(state, DATA)
+    assert state.linesearch.num_trials > 3 and state.passes > before.passes
+    errors = [np.linalg.norm(s.params - least_squares(*DATA)) for s in (before, state)]
+    assert errors[1] < errors[0] / 3
+
+
+def test_new_pickles_name_public_paths():
+    saved = pickle.dumps([stored("result"), stored("methods"), stored("theory")])
+    names = {text for _, text, _ in pickletools.genops(saved) if str(text).startswith("sls_jax")}
+    assert names == {"sls_jax", "sls_jax.methods", "sls_jax.theory"}
