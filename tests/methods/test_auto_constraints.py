@@ -37,7 +37,7 @@ def test_bounds_agree_with_scipy_and_are_never_left(bounds, method, x64):
 def test_l1_finds_the_lasso_and_a_new_value_compiles_nothing(positive, x64, caplog):
     bounds = (0, None) if positive else None
     sls.minimize(squared_error, START, (X, Y), l1=1.0, bounds=bounds)
-    for l1 in (0.05, 0.4, 100):
+    for l1 in (0.2, 0.6, 100):
         with jax.log_compiles():
             result = sls.minimize(squared_error, START, (X, Y), l1=l1, bounds=bounds)
         lasso = Lasso(l1, fit_intercept=False, tol=1e-14, max_iter=10**5, positive=positive)

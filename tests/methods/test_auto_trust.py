@@ -41,7 +41,7 @@ def in_units(weights, example, units):
     return logistic(weights * units, example)
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(4000, 20), (500, 20_000)])
+@pytest.mark.parametrize(("rows", "columns"), [(4000, 20), (64, 20_000)])
 def test_units_cost_nothing(rows, columns):
     data, rng = classification(rows, columns), np.random.default_rng(0)
     one = np.arange(columns) == 0

@@ -116,9 +116,9 @@ class Certificate(NamedTuple):
         """For a run that has `settled`, or else stalled."""
         x, origin, value, gradient, free, sketch, model, outlook = candidate
         xp, columns = namespace(x), probes.Columns.of(sketch, free)
-        # One stiff direction makes the model's scale collapse. For a sum of squares or a
-        # likelihood, the spread of the loss is another measure of it.
-        scale = xp.maximum(outlook.scale, xp.minimum(sketch.value_spread, abs(value)))
+        # C is about so many times the Hessian, for a sum of squares as for a likelihood. The model's
+        # own figure will not do: one stiff direction collapses it, and damping inflates it.
+        scale = xp.minimum(sketch.value_spread, xp.maximum(abs(value), outlook.scale))
         lower, murky = probes.towards_a_lower_loss(columns, sketch, model, gradient, scale, allowed)
         idle = probes.without_effect(columns, model, x, origin, gradient, free)
         steps = xp.concatenate([xp.where(settled, lower, 0), xp.stack(idle)])

@@ -56,7 +56,7 @@ class Auto(Method):
         # A chunk should stay in a CPU's cache, and should keep an accelerator busy.
         most = 2**11 if jax.default_backend() == "cpu" else 2**18
         rows = min(max(size // _CHUNKS, min(size // _LEAST_CHUNKS, trial.LEAST_EXAMPLES), 1), most)
-        group_size = min(rounded_up(max(size // (4 * buckets), 1)), _GROUP_SIZE)
+        group_size = min(rounded_up(max(size // (2 * buckets), 1)), _GROUP_SIZE)
         return rows, max(2, min(rows // group_size, buckets))
 
     def _chunking(self, size: int, rows: int, groups: int) -> Chunking:

@@ -207,7 +207,8 @@ def _slack(now: Iterate) -> jax.Array:
     # They may also be as large as the first loss. Suspect that only once progress halts, for it
     # lets the slopes decide more of the trials.
     cancelled = xp.minimum(memory.tally.decrease, _MAX_CANCELLATION * abs(value))
-    cancelled = xp.where(memory.tally.idle >= _SUSPECT_ROUND_OFF, cancelled, 0)
+    halted = (memory.tally.idle >= _SUSPECT_ROUND_OFF) | memory.certificate.open
+    cancelled = xp.where(halted, cancelled, 0)
     return transition.round_off(abs(value) + by_parameters + cancelled)
 
 
