@@ -116,7 +116,7 @@ class Certificate(NamedTuple):
         """For a run that has `settled`, or else stalled."""
         x, origin, value, gradient, free, sketch, model, outlook = candidate
         xp, columns = namespace(x), probes.Columns.of(sketch, free)
-        # C is about so many times the Hessian, for a sum of squares as for a likelihood. The model's
+        # C is about so many times the Hessian, for squares as for a likelihood. The model's
         # own figure will not do: one stiff direction collapses it, and damping inflates it.
         scale = xp.minimum(sketch.value_spread, xp.maximum(abs(value), outlook.scale))
         lower, murky = probes.towards_a_lower_loss(columns, sketch, model, gradient, scale, allowed)
