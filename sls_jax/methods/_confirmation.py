@@ -45,7 +45,7 @@ class Confirmation(NamedTuple):
     def resting(cls, x: jax.Array) -> "Confirmation":
         counts = (jnp.int32(0) for _ in range(4))
         vectors = (jnp.zeros(shape, x.dtype) for shape in (*[x.shape] * 4, (), ()))
-        return cls(*counts, Point.nowhere(x), *vectors)  # type: ignore[arg-type]
+        return cls._make([*counts, Point.nowhere(x), *vectors])
 
     def claimed(self, when: jax.Array, trials: jax.Array, chunks: jax.Array) -> "Confirmation":
         when &= trials >= self.not_before

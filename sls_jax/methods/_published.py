@@ -196,6 +196,7 @@ class PaquetteScheinberg(Staged):
             # A sample whose gradients all vanish may have missed the examples that matter.
             return jnp.where((norm == 0) & objective.finite, jnp.inf, size)
 
+        estimate: Any  # `enlarge` takes buckets as it takes moments
         if self._anchors(objective):
             estimate = partial(_control_variate.value_and_gradient, objective, frame, anchor, now.x)
             guess, room = self._limits(objective, now, jnp.where(anchor.is_at(now.x), 0, room))

@@ -48,14 +48,8 @@ class Monitor(NamedTuple):
     @classmethod
     def start(cls, x: jax.Array) -> "Monitor":
         anchor = _Anchor(x, jnp.zeros_like(x), jnp.zeros((), x.dtype))
-        return cls(
-            anchor,
-            anchor,
-            jnp.int32(0),
-            jnp.int32(0),
-            *jnp.zeros(2, x.dtype),
-            jnp.zeros(x.shape, bool),
-        )
+        (decrease, curvature), felt = jnp.zeros(2, x.dtype), jnp.zeros(x.shape, bool)
+        return cls(anchor, anchor, jnp.int32(0), jnp.int32(0), decrease, curvature, felt)
 
     def observe(
         self,
