@@ -42,7 +42,7 @@ def main() -> None:
     parser.add_argument("--cache", type=Path, help="a folder that keeps the loss of each run")
     parser.add_argument("--batch", type=int, help="the batch size, in the table of cost")
     parser.add_argument("--early", action="store_true", help="time only the first steps")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     names, columns = TABLES[options.table]
     columns = columns if options.optimizers is None else options.optimizers
     if unknown := {column.partition("@")[0] for column in columns} - CONTENDERS.keys():
