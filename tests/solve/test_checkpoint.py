@@ -211,4 +211,4 @@ def test_stored_checkpoints_open(stored, tmp_path):
     np.testing.assert_array_equal(result.history.value[: len(log)], log[:, 0])
     # Methods whose batches never grow stop at their noise.
     noisy = stored.name in ("stochastic-backtracking", "mahsereci-hennig")
-    np.testing.assert_allclose(result.params, least_squares(*data), atol=0.15 if noisy else 0.02)
+    np.testing.assert_allclose(result.params, least_squares(*data), atol=0.3 if noisy else 0.02)

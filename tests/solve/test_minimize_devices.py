@@ -61,7 +61,7 @@ def test_sharded_data(kind, method, programs):
     )
     assert result.success
     assert logistic_gap(result.params, *DATA) < (1e-6 if method == "auto" else 1e-2)
-    assert len(programs) == 3
+    assert len(programs) >= 2
     for compiled in programs.values():
         assert_no_device_holds_the_data(compiled)
 

@@ -123,12 +123,19 @@ class Certificate(NamedTuple):
         idle = probes.without_effect(columns, model, x, origin, gradient, free)
         steps = xp.concatenate([xp.where(settled, lower, 0), xp.stack(idle)])
 
+        # The model's rounding also grows at a kink, so only the sketch's may blame the dtype.
+        rounding = (np.finfo(x.dtype).eps * x * columns.spread) ** 2 / scale
+        measured = outlook._replace(rounding=xp.where(scale > 0, rounding, 0))
         cancels = probes.norm(columns.spread * x) > _CANCELLED * columns.scatter(x)
-        coarse = blurred(tol, value, sketch, outlook) & (cancels | ~exact_fit(value, outlook))
-        blame = xp.where(coarse, outlook.rounding, (columns.spread * lower[probes.TWINS]) ** 2)
+        inexact = cancels | ~(exact_fit(value, outlook) | exact_fit(value, measured))
+        coarse = blurred(tol, value, sketch, measured) & inexact
+        blame = xp.where(coarse, rounding, (columns.spread * lower[probes.TWINS]) ** 2)
         imprecise = murky | ((coarse | ~settled) & (blame > blame.max() / 100))
         status = Status.first(
-            (Status.PRECISION, imprecise.any()), (Status.CONVERGED, settled), (Status.STALLED, True)
+            (Status.PRECISION, imprecise.any()),
+            (Status.STALLED, ~settled | (blurred(tol, value, sketch, outlook) & inexact)),
+            (Status.RUNNING, columns.drowned(gradient, sketch.examples) & inexact),
+            (Status.CONVERGED, True),
         )
         findings = cls.none(x).findings._replace(imprecise=imprecise)
         return cls(steps, status, allowed, scale, columns.spread, gradient, xp.int32(0), findings)

@@ -64,7 +64,7 @@ class Spectrum(NamedTuple):
         Values that drop there at once are those of exact duplicates, behind which nothing hides.
         """
         xp, eps = namespace(like), np.finfo(like.dtype).eps
-        lost, faint = self.values < 8 * eps, self.values < eps**0.6
+        lost, faint = self.values < 8 * eps, self.values < eps**0.5
         involved = faint.astype(like.dtype) @ self.vectors**2 > 1e-2
         found = involved & lost.any() & (faint & (self.values > eps**0.8)).any()
         return with_row(xp.zeros(len(like), bool), self.chosen, found)

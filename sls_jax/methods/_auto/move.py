@@ -39,6 +39,7 @@ class _Seen(NamedTuple):
     sketch: Sketch
     pooled: tuple[jax.Array, ...]  # the size, value and gradient of the whole sample there
     verdict: Verdict
+    slack: jax.Array  # the round-off of the loss
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +100,9 @@ class Mover:
 
         verdict, advanced = cond(purpose.trying, tried, lambda: (Verdict.none(x), search))
         noted = memory._replace(certificate=cond(purpose.probing, probed, lambda: certificate))
-        seen = _Seen(purpose, point, found, _pooled(now, found, purpose.growing), verdict)
+        seen = _Seen(
+            purpose, point, found, _pooled(now, found, purpose.growing), verdict, made.slack
+        )
         return Iterate(x, value, advanced, noted), seen
 
     def _concluded(self, now: Iterate, seen: _Seen) -> tuple[Iterate, jax.Array]:
@@ -128,7 +131,7 @@ class Mover:
     def _updated(self, now: Iterate, seen: _Seen) -> Iterate:
         """Learn from the sweep, and plan the next direction."""
         xp, (x, value, search, memory) = namespace(now.x), now
-        purpose, point, found, pooled, verdict = seen
+        purpose, point, found, pooled, verdict, _ = seen
         accepted = purpose.trying & search.accepted
         step = xp.where(verdict.informative | purpose.probing, point - x, 0)
         change, free = found.gradient - memory.gradient, self._face(x, memory.gradient)[2]
@@ -177,8 +180,9 @@ class Mover:
         settled &= ~limited | (tally.idle >= _GROW)
 
         # One unseen example can change everything, so only the whole of a finite set can vouch
-        # for a point. A stream's sample must be mostly new.
-        vouched = settled & exact
+        # for a point, with a sketch from near it. A stream's sample must be mostly new.
+        near = purpose.trying & (abs(at.sketch.value - at.value) <= allowed + seen.slack)
+        vouched = settled & exact & near
         if not objective.finite:
             vouched = purpose.growing & (memory.chunks > 0) & (2 * (remaining + noise) <= allowed)
         certificate = cond(

@@ -50,6 +50,13 @@ class Columns(NamedTuple):
         spread = xp.where(varies, sketch.weight * lengths * largest, 0)
         return cls(rows / xp.where(varies, lengths, 1)[None], spread)
 
+    def drowned(self, gradient: jax.Array, examples: jax.Array) -> jax.Array:
+        """Whether one bucket is nearly all of the sketch and the gradient, and hides the rest."""
+        xp = namespace(gradient)
+        unbalanced = (self.spread > 0) & (abs(gradient) * xp.sqrt(examples) > _LOCAL * self.spread)
+        shares = self.unit**2 @ unbalanced.astype(gradient.dtype)
+        return shares.max() > (1 - _LOCAL) * xp.maximum(xp.count_nonzero(self.spread), 2)
+
     def scatter(self, step: jax.Array) -> jax.Array:
         """The standard deviation of the change that a step makes to one example's loss."""
         return norm(self.unit @ (self.spread * step))
