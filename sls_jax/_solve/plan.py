@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -72,11 +73,13 @@ class Plan:
     def stream(self, sample: Any, args: tuple[Any, ...], seed: Any) -> Stream:
         words = jax.ShapeDtypeStruct((2,), np.uint32)
         drawn = jax.eval_shape(lambda words: sample(as_key(words), 3), words)
-        if {leaf.shape[:1] for leaf in jax.tree.leaves(drawn)} != {(3,)}:
-            raise ValueError(
-                "A stream sample(key, n) must return arrays with a first axis of n, but for n = 3 "
-                f"it returned {jax.tree.map(jnp.shape, drawn)}."
-            )
+        chex.assert_tree_shape_prefix(
+            drawn,
+            (3,),
+            custom_message="A stream sample(key, n) must return arrays with a first axis of n. "
+            "Here n was 3.",
+            exception_type=ValueError,
+        )
         rows, groups = self._chunk_shape(user_data.example_of(drawn), args, _STREAM_AS_ROWS)
         groups = min(groups, rows)
         group_size = rows // groups

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -49,8 +50,12 @@ def check_step(opt: optax.GradientTransformation, params: PyTree, **keywords: An
         keywords["grad"] = _gradient(value_fn, params)
     value, grad, _ = trial_inputs(params, keywords)
     grad = trees.without_float0(grad)
-    if not trees.same_structure(grad, params):
-        raise ValueError("grad must have the structure of params. Pass only the trained leaves.")
+    chex.assert_trees_all_equal_structs(
+        grad,
+        params,
+        custom_message="grad must have the structure of params. Pass only the trained leaves.",
+        exception_type=ValueError,
+    )
     if not trees.all_finite((value, own_value, grad)):
         raise ValueError(
             "The loss or its gradient is not finite, so this step would be skipped. Look for NaN "

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -130,12 +131,13 @@ def _evaluate(
     rest, state = list(output[1:]) if isinstance(output, tuple) else [], None
     if keywords.get("state") is not None:
         state = rest.pop(0) if rest else None
-        if not trees.same_structure(keywords["state"], state):
-            given, returned = jax.tree.structure(keywords["state"]), jax.tree.structure(state)
-            raise TypeError(
-                "A loss that is given state must return (value, state) or (value, state, aux), "
-                f"with a state of the same structure. It got {given} and returned {returned}."
-            )
+        chex.assert_trees_all_equal_structs(
+            keywords["state"],
+            state,
+            custom_message="A loss that is given state must return (value, state) or (value, "
+            "state, aux), with a state of the same structure.",
+            exception_type=TypeError,
+        )
     return StepInfo(value, rest[0] if len(rest) == 1 else tuple(rest) or None, state)
 
 

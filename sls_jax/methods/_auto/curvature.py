@@ -14,7 +14,7 @@ from sls_jax.methods._lbfgs import Pairs
 _MAX_STALE = 8  # moves between factorisations of a low-rank preconditioner
 _PRODUCTS_PER_EXAMPLE = 4  # a factorisation's row products cost as much as so few evaluations
 _SCALE_RANGE = 100
-_ROUNDS = 4  # of holding the entries that a direction would carry out of the face
+_ROUNDS = 8  # of holding the entries that a direction would carry out of the face
 
 
 class Outlook(NamedTuple):
@@ -143,7 +143,10 @@ class Curvature(NamedTuple):
 
         def again(carry: tuple[Any, ...]) -> tuple[Any, ...]:
             rounds, direction, free, best = carry
-            free = free & ~crossing(direction, free)
+            # Those that arrive first. Once they are held, the others may no longer cross.
+            out = crossing(direction, free)
+            arrival = xp.where(out, (face.project(x + direction) - x) / direction, 0)
+            free = free & ~(out & (arrival * xp.count_nonzero(out) <= 1.001 * arrival.sum()))
             cut = xp.where(free, 0, face.project(x + direction) - x)
             gradient = free * (face.gradient + self.preconditioner.times(shape, cut) / scale)
             # Twice the rounding, so that x + direction cannot fall just short of the edge.
