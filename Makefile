@@ -8,8 +8,9 @@ demo: $(VENV)/.sklearn
 	$(BIN)/python -m sls_jax
 
 # Each worker starts on one stretch of the tests, whose neighbours share compiled programs.
+# The workers fill the cores, so BLAS threads would only wait on each other.
 test: $(VENV)/.test
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

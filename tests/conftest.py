@@ -32,11 +32,11 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`-m broad` is the first case of every second test in each file, and all on stored files."""
+    """`-m broad` is the first case of every fourth test in each file, and all on stored files."""
     functions = collections.defaultdict(list)
     for item in items:
         seen = functions[item.path]
-        if "stored" in item.path.name or (item.originalname not in seen and len(seen) % 2 == 0):
+        if "stored" in item.path.name or (item.originalname not in seen and len(seen) % 4 == 0):
             item.add_marker("broad")
         if item.originalname not in seen:
             seen.append(item.originalname)

@@ -4,6 +4,7 @@ import pickle
 import pickletools
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from fits import least_squares, squared_error, stored_problem
@@ -14,8 +15,21 @@ from sls_jax import methods
 _, START, DATA = stored_problem()
 
 
+class Shape(jax.ShapeDtypeStruct):
+    def __setstate__(self, state):
+        self.__init__(state[1]["shape"], state[1]["dtype"])
+
+
+class Unpickler(pickle.Unpickler):
+    """A solver's state holds jax's ShapeDtypeStruct, whose pickle only the same jax can read."""
+
+    def find_class(self, module, name):
+        return Shape if name == "ShapeDtypeStruct" else super().find_class(module, name)
+
+
 def stored(name):
-    return pickle.loads((Path(__file__).parent / f"stored/pickles-0.1/{name}.pickle").read_bytes())
+    with (Path(__file__).parent / f"stored/pickles-0.1/{name}.pickle").open("rb") as file:
+        return Unpickler(file).load()
 
 
 def test_a_result():

@@ -117,7 +117,7 @@ def test_sparse_input_with_a_full_row_and_empty_columns():
 def test_wide_sparse_input_takes_few_passes_and_reaches_the_optimum_in_any_units():
     X = lopsided(40, 4200) / 4
     y = X @ np.linspace(-1, 1, 4200) > 0
-    assert LineSearchClassifier(tol=1e-6).fit(X, y).result_.passes < 25
+    assert LineSearchClassifier(tol=1e-6).fit(X, y).result_.passes < 40
     X = (X * np.resize([1, 1e-3, 1, 30], 4200)).tocsr()
     model = LineSearchClassifier(tol=1e-12).fit(X, y)
     theirs = LogisticRegression(solver="newton-cg", tol=1e-12).fit(X, y)

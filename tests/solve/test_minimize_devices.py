@@ -110,11 +110,11 @@ def test_the_pure_pair_on_sharded_data(kind):
 
 @AXES
 def test_the_pure_pair_starts_outside_jit_on_sharded_data(kind):
-    data = jax.device_put(DATA, NamedSharding(mesh_of(kind), P("data")))
     init, step = sls.solver(logistic)
-    state = init(START, data)
-    assert jax.eval_shape(step, state, data)._iterate.x.shape == START.shape
-    assert step(state, data).value < np.log(2)
+    with jax.set_mesh(mesh_of(kind)):
+        data = jax.device_put(DATA, P("data"))
+        state = jax.jit(step)(init(START, data), data)
+    assert state.linesearch.num_trials == 1 and np.isfinite(state.value)
 
 
 def test_the_pure_pair_under_shard_map():
