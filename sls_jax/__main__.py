@@ -34,7 +34,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
             method=options.method,
             max_passes=options.max_passes,
             tol=options.tol,
-            progress=True,
         )
     except (ValueError, ModuleNotFoundError) as error:
         sys.exit(f"error: {error}")

@@ -31,18 +31,21 @@ def classification(rows=4000, columns=6, seed=0):
     return x[order], (score[order] > 0).astype(np.float32)
 
 
+def logistic_value(weights, x, y, l2=1e-3):
+    """The mean of `logistic` in float64."""
+    weights = np.asarray(weights, float)
+    return np.mean(np.logaddexp(0, x @ weights) - y * (x @ weights)) + l2 / 2 * weights @ weights
+
+
 def logistic_gap(weights, x, y, l2=1e-3):
     """(f − f*)/(f(0) − f*) in float64, with f* from Newton's method."""
     x, best = np.asarray(x, float), np.zeros(x.shape[1])
-
-    def value(w):
-        return np.mean(np.logaddexp(0, x @ w) - y * (x @ w)) + l2 / 2 * w @ w
-
     for _ in range(30):
         p = (1 + np.tanh(x @ best / 2)) / 2
         hessian = (x.T * p * (1 - p)) @ x / len(x) + l2 * np.eye(len(best))
         best -= np.linalg.solve(hessian, x.T @ (p - y) / len(x) + l2 * best)
-    return (value(np.asarray(weights, float)) - value(best)) / (np.log(2) - value(best))
+    lowest = logistic_value(best, x, y, l2)
+    return (logistic_value(weights, x, y, l2) - lowest) / (np.log(2) - lowest)
 
 
 _DRAWS = np.random.default_rng(0).normal(size=(4096, 1, 4)) * [[1, 1, 1, 1], [1, 1, 1, -1]]

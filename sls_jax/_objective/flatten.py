@@ -80,10 +80,10 @@ class Layout:
         return self.structure.unflatten(leaves)
 
     def names(self, chosen: np.ndarray, most: int = 5) -> str:
-        """The first entries of a mask over the vector as a user writes them: `params['w'][3]`."""
+        """The first entries of a mask, as a user writes them: `params['w'][3]`. Empty if none."""
         found: list[str] = []
         for path, leaf in jax.tree.leaves_with_path(self.unflatten(chosen.astype(self.dtype))):
             name = f"params{jax.tree_util.keystr(path)}"
             found += [f"{name}{at.tolist() or ''}" for at in np.argwhere(leaf != 0)[:most]]
-        more = np.count_nonzero(chosen) - most
+        more = np.count_nonzero(chosen[: sum(self.sizes)]) - most
         return ", ".join(found[:most]) + (f" and {more:,} more" if more > 0 else "")

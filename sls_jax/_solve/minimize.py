@@ -189,9 +189,9 @@ def _finite_start(layout: Layout, params: PyTree) -> np.ndarray:
 def _result(driver: Driver, run: Run, status: Status, given: PyTree) -> Result:
     findings = placement.to_host(driver.plan.method._findings(run.progress.iterate.memory))
     notes = tuple(
-        note.format(run.progress.layout.names(mask))
+        note.format(names)
         for note, mask in zip(_NOTES, findings or (), strict=False)
-        if mask.any()
+        if mask.any() and (names := run.progress.layout.names(mask))
     )
     return run.result(placement.place_like(driver.params(run.progress), given), status, notes)
 

@@ -18,7 +18,9 @@ SAMPLE = b"+1 1:0.5 3:1\n-1 2:1 2000000000:2\n+1 1:1\n-1 3:-1\n"
 
 def report(capsys, *arguments):
     main([str(argument) for argument in arguments])
-    return dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines()[1:])
+    printed = capsys.readouterr()
+    assert "\r" not in printed.err
+    return dict(line.split(maxsplit=1) for line in printed.out.splitlines()[1:])
 
 
 def optimum(x, y):

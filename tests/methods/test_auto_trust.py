@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from fits import classification, least_squares, logistic, regression, squared_error
+from fits import classification, least_squares, logistic, logistic_value, regression, squared_error
 
 import sls_jax as sls
 
@@ -46,13 +46,17 @@ def test_units_cost_nothing(rows, columns):
     data, rng = classification(rows, columns), np.random.default_rng(0)
     one = np.arange(columns) == 0
     choices = [0 * one, 8 * one, -8 * one, rng.uniform(-8, 8, columns)]
-    plain, *others = (
-        sls.minimize(in_units, np.zeros(columns), data, (np.float32(10.0**powers),), tol=1e-4)
-        for powers in choices
-    )
-    for result in others:
-        assert result.success and result.passes <= 1.5 * plain.passes
-        assert result.value == pytest.approx(plain.value, rel=2e-4)
+
+    def fit(powers):
+        units = np.float32(10.0**powers)
+        result = sls.minimize(in_units, np.zeros(columns), data, (units,), tol=1e-4)
+        assert result.success
+        # In float32 the loss of a well-fitted row cancels to three digits.
+        return result.passes, logistic_value(np.asarray(result.params, float) * units, *data)
+
+    (plain_passes, plain_value), *others = map(fit, choices)
+    for passes, value in others:
+        assert passes <= 1.5 * plain_passes and value == pytest.approx(plain_value, rel=1e-4)
 
 
 def test_a_nonlinear_parameter_may_have_any_unit(x64):

@@ -67,6 +67,7 @@ def test_sharded_data(kind, method, programs):
 
 
 @AXES
+@pytest.mark.filterwarnings("error:.*did not depend")  # on the padding of the sharded vector
 def test_sharded_parameters_and_data_under_a_set_mesh(kind, tmp_path):
     def loss(params, example):
         return logistic(params["w"], example) + (params["b"] - 1) ** 2
