@@ -6,7 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from fits import classification, least_squares, logistic, logistic_value, regression, squared_error
+from fits import (
+    classification,
+    least_squares,
+    logistic,
+    logistic_gap,
+    logistic_value,
+    regression,
+    squared_error,
+)
 
 import sls_jax as sls
 
@@ -93,6 +101,23 @@ def test_timestamps_are_solved_in_float64(x64):
     x, y = with_offset(5, 1.7e9, 2e3)
     result = sls.minimize(squared_error, np.zeros(5), (x, y))
     assert result.success and excess(result.params, x, y) < 1e-9
+
+
+def test_rare_features_that_nearly_coincide_are_not_blamed_on_the_dtype():
+    x, y = classification()
+    x[:, :3] = (np.arange(len(x)) % 100 == 0)[:, None]
+    # The third differs from the duplicates in one example, whose good fit makes it faint.
+    x[-1, 2:] = 1, *(x[-1, 3:] * 0 + 9 * (x[y == 1, 3:].mean(0) > 0) - 4.5)
+    result = sls.minimize(logistic, np.zeros(6), (x, y))
+    assert result.success and logistic_gap(result.params, x, y) < 1e-6
+
+
+def test_a_penalty_is_found_among_features_of_many_sizes():
+    x, y = classification(3000, 200)
+    x *= np.geomspace(1e-3, 1, 200, dtype=np.float32)
+    result = sls.minimize(logistic, np.zeros(200), (x, y), method=SKETCHED)
+    assert result.success and logistic_gap(result.params, x, y) < 1e-6
+    assert result.passes < 25  # it takes 32 with no damping in the user's units
 
 
 def test_a_cubic_in_the_year_is_not_called_converged():

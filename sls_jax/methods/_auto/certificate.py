@@ -120,14 +120,17 @@ class Certificate(NamedTuple):
         # own figure will not do: one stiff direction collapses it, and damping inflates it.
         scale = xp.minimum(sketch.value_spread, xp.maximum(abs(value), outlook.scale))
         lower, murky = probes.towards_a_lower_loss(columns, sketch, model, gradient, scale, allowed)
+        # Rare features also nearly coincide, but a fit does not play them against each other.
+        murky &= columns.cancel(x * murky, CAUTION)
         idle = probes.without_effect(columns, model, x, origin, gradient, free)
         steps = xp.concatenate([xp.where(settled, lower, 0), xp.stack(idle)])
 
         # The model's rounding also grows at a kink, so only the sketch's may blame the dtype.
         rounding = (np.finfo(x.dtype).eps * x * columns.spread) ** 2 / scale
         measured = outlook._replace(rounding=xp.where(scale > 0, rounding, 0))
-        cancels = probes.norm(columns.spread * x) > _CANCELLED * columns.scatter(x)
-        inexact = cancels | ~(exact_fit(value, outlook) | exact_fit(value, measured))
+        inexact = columns.cancel(x, _CANCELLED) | ~(
+            exact_fit(value, outlook) | exact_fit(value, measured)
+        )
         coarse = blurred(tol, value, sketch, measured) & inexact
         blame = xp.where(coarse, rounding, (columns.spread * lower[probes.TWINS]) ** 2)
         imprecise = murky | ((coarse | ~settled) & (blame > blame.max() / 100))

@@ -1,8 +1,9 @@
-"""The Hessian up to a factor: B = C + ν·diag(C) + diag(λ), with C the gradients' covariance.
+"""The Hessian up to a factor: B = C + ν·diag(C) + diag(λ) + μI, with C the gradients' covariance.
 
-Each parameter's gradient is measured in a unit of its own, so rescaling one changes nothing.
-No fixed damping suits both collinear columns and rare features, so ν and λ are fitted to the run's
-own secant pairs, by multiplicative steps on sᵀBs + yᵀB⁻¹y. That is least when Bs is along y.
+Each parameter's gradient is measured in a unit of its own, so rescaling one changes nothing. Only
+μI is in the user's units, as an L2 penalty is. It starts too small to hold any parameter back.
+No fixed damping suits both collinear columns and rare features, so ν, λ and μ are fitted to the
+run's own secant pairs, by multiplicative steps on sᵀBs + yᵀB⁻¹y. That is least when Bs is along y.
 """
 
 import dataclasses
@@ -53,6 +54,7 @@ class Preconditioner(NamedTuple):
     variances: jax.Array  # diag(C)
     relative: jax.Array  # ν
     absolute: jax.Array  # λ. Before the first sketch it holds the sizes of the parameters
+    uniform: jax.Array  # μ, in the smallest of the units
     factor: jax.Array  # Cholesky's, of B with a unit diagonal, or of I + R·ridge⁻¹·Rᵀ
     evidence: jax.Array  # how s and B⁻¹y weigh C and each entry, over the latest pairs
 
@@ -60,7 +62,7 @@ class Preconditioner(NamedTuple):
     def empty(cls, shape: Shape, x: jax.Array) -> "Preconditioner":
         xp, size = namespace(x), shape.size
         rank = size if shape.dense else shape.rows
-        shapes = size, (rank, size), (), size, (), size, (rank, rank), (2, 1 + size)
+        shapes = size, (rank, size), (), size, (), size, (), (rank, rank), (2, 1 + size)
         zeros = cls(*(xp.zeros(shape, x.dtype) for shape in shapes))
         return zeros._replace(filled=xp.int32(0), absolute=abs(x))
 
@@ -69,8 +71,14 @@ class Preconditioner(NamedTuple):
         return namespace(self.peak).where(self.peak > 0, self.peak, 1)
 
     @property
+    def identity(self) -> jax.Array:
+        """The diagonal of I in the user's units, scaled so that its largest entry is one."""
+        xp, known = namespace(self.peak), self.peak > 0
+        return xp.where(known, (xp.where(known, self.peak, np.inf).min() / self.unit) ** 2, 0)
+
+    @property
     def ridge(self) -> jax.Array:
-        return self.relative * self.variances + self.absolute
+        return self.relative * self.variances + self.absolute + self.uniform * self.identity
 
     @property
     def diagonal(self) -> jax.Array:
@@ -145,31 +153,34 @@ class Preconditioner(NamedTuple):
         common = _FIRST_DAMPING * xp.mean(xp.sqrt(self.variances)) ** 2
         common += gradient @ gradient / _FIRST_DAMPING
         caution = xp.where(reach > 0, xp.minimum((reach.max() / reach) ** 2, _MOST_CAUTION), 1)
-        return self._replace(relative=self.relative + _FIRST_DAMPING, absolute=common * caution)
+        relative = self.relative + _FIRST_DAMPING
+        return self._replace(relative=relative, absolute=common * caution, uniform=common)
 
     def refitted(self, shape: Shape) -> "Preconditioner":
         """With the damping that the evidence asks for. It is of no use until it is `factorised`."""
         xp, eps = namespace(self.peak), np.finfo(self.peak.dtype).eps
 
         def limited(ratio: jax.Array) -> jax.Array:
-            ratio = xp.minimum(xp.maximum(ratio, 1 / _MOST_CHANGE), _MOST_CHANGE)
+            ratio = xp.clip(ratio, 1 / _MOST_CHANGE, _MOST_CHANGE)
             return xp.where(xp.isnan(ratio), 1, ratio)
 
-        def against_covariance(weights: jax.Array) -> jax.Array:
+        def against_covariance(weights: jax.Array, drift: float = _DRIFT) -> jax.Array:
             by_step, by_change = self.evidence[:, 1:] @ weights / self.evidence[:, 0]
-            return limited(by_change / by_step / _DRIFT)
+            return limited(by_change / by_step / drift)
 
         # Each λ also moves against the others, as far as its evidence stands out from their mean.
         by_step, by_change = self.evidence[:, 1:] * self.absolute[None]
         own = limited((by_change / by_change.mean() + 1) / (by_step / by_step.mean() + 1))
-        absolute = self.absolute * against_covariance(self.absolute) * xp.sqrt(own)
+        # Together they drift twice as fast as μ, which so takes over where it explains as much.
+        absolute = self.absolute * against_covariance(self.absolute, _DRIFT**2) * xp.sqrt(own)
         # ν makes up for the sketch's noise. More would hide flat directions, less would let
         # round-off make B indefinite.
         relative = self.relative * against_covariance(self.variances)
         relative = xp.minimum(relative, _FIRST_DAMPING * shape.size / self.filled.astype(eps.dtype))
         return self._replace(
             relative=xp.maximum(relative, min(8 * eps * shape.size, 1)),
-            absolute=xp.minimum(xp.maximum(absolute, eps**4), eps**-2),
+            absolute=xp.clip(absolute, eps**4, eps**-2),
+            uniform=xp.clip(self.uniform * against_covariance(self.identity), eps**4, eps**-2),
             evidence=0 * self.evidence,
         )
 

@@ -61,6 +61,10 @@ class Columns(NamedTuple):
         """The standard deviation of the change that a step makes to one example's loss."""
         return norm(self.unit @ (self.spread * step))
 
+    def cancel(self, x: jax.Array, times: float) -> jax.Array:
+        """Whether the parameters' separate effects are so many times their joint one."""
+        return norm(self.spread * x) > times * self.scatter(x)
+
 
 def towards_a_lower_loss(
     columns: Columns,
