@@ -169,11 +169,14 @@ def test_rosenbrock_with_no_noise():
 
 @pytest.mark.parametrize("tol", [1e-2, 1e-4])
 def test_a_stream_stops_within_its_sampling_error(tol):
+    gaps = []
     for key in range(20):
         limits = {"tol": tol, "max_samples": 10_000 / tol}
         result = sls.minimize(squared_error, np.zeros(3), regression_stream, key=key, **limits)
         assert result.success and np.isnan(result.passes)
-        assert np.sum((result.params - np.arange(1, 4)) ** 2) / 2 <= tol * 0.5
+        gaps.append(np.sum((result.params - np.arange(1, 4)) ** 2) / 2)
+    # The gap is random, so only a wide margin on average keeps a rare run within the tolerance.
+    assert max(gaps) <= tol * 0.5 and np.mean(gaps) <= tol * 0.5 / 8
 
 
 def test_variational_inference_finds_the_mean_field_optimum():

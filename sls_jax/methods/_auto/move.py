@@ -184,7 +184,8 @@ class Mover:
         near = purpose.trying & (abs(at.sketch.value - at.value) <= allowed + seen.slack)
         vouched = settled & exact & near
         if not objective.finite:
-            vouched = purpose.growing & (memory.chunks > 0) & (2 * (remaining + noise) <= allowed)
+            renewed = purpose.growing & (memory.chunks > 0)
+            vouched = renewed & (CAUTION * (remaining + noise) <= allowed)
         certificate = cond(
             (vouched | (tally.idle >= _GIVE_UP)) & xp.isfinite(at.value),
             lambda: Certificate.proposed(at, vouched, self.tol, allowed),
