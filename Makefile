@@ -32,6 +32,8 @@ $(BIN)/python:
 
 # One stamp for each extra of pyproject.toml. PINS are further requirements for pip.
 # Byte-compiling every file would take most of the time, and few of them are ever imported.
+# So Python must keep what it compiles, or each process that a test starts would compile jax again.
+unexport PYTHONDONTWRITEBYTECODE
 $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]" $(PINS)
 	touch $@
