@@ -10,7 +10,7 @@ import pytest
 # The tests spend their time compiling, which these flags make about four times quicker.
 os.environ.setdefault(
     "XLA_FLAGS",
-    "--xla_backend_optimization_level=0"
+    "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
     + " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11)),
 )
 jax.config.update("jax_num_cpu_devices", 8)

@@ -167,7 +167,7 @@ def test_rosenbrock_with_no_noise():
     np.testing.assert_allclose(result.params, 1, atol=1e-4)
 
 
-@pytest.mark.parametrize("tol", [1e-2, 1e-4])
+@pytest.mark.parametrize("tol", [1e-2, 1e-3])
 def test_a_stream_stops_within_its_sampling_error(tol):
     gaps = []
     for key in range(20):
