@@ -127,6 +127,18 @@ def test_a_cubic_in_the_year_is_not_called_converged():
     assert quietly(squared_error, np.zeros(4), data).status == "precision"
 
 
+def test_a_valley_that_bends_away_to_infinity_is_not_called_converged():
+    # Two exponentials that cancel ever more closely tend to a limit that they never reach.
+    def loss(w, row):
+        return (w[0] + w[1:3] @ jnp.exp(w[3:] * row[0]) - row[1]) ** 2
+
+    t = np.linspace(0, 1, 32)
+    data = t, 1 - t + np.sin(6 * t) / 5
+    for key in range(4):
+        start = np.array([50, 50, -99, -0.1, -0.05])
+        assert not quietly(loss, start, data, key=key, max_passes=1000).success
+
+
 @pytest.mark.parametrize("budget", [3, 4.5, 8, 100])
 @pytest.mark.parametrize("tol", [None, 1e-2])
 def test_an_outlier_cannot_make_the_result_worse_than_the_start(budget, tol):

@@ -119,9 +119,9 @@ class Certificate(NamedTuple):
         # C is about so many times the Hessian, for squares as for a likelihood. The model's
         # own figure will not do: one stiff direction collapses it, and damping inflates it.
         scale = xp.minimum(sketch.value_spread, xp.maximum(abs(value), outlook.scale))
-        lower, murky = probes.towards_a_lower_loss(columns, sketch, model, gradient, scale, allowed)
-        # Rare features also nearly coincide, but a fit does not play them against each other.
-        murky &= columns.cancel(x * murky, CAUTION)
+        lower, murky = probes.towards_a_lower_loss(
+            columns, sketch, model, x, gradient, scale, allowed
+        )
         idle = probes.without_effect(columns, model, x, origin, gradient, free)
         steps = xp.concatenate([xp.where(settled, lower, 0), xp.stack(idle)])
 

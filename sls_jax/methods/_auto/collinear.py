@@ -58,13 +58,22 @@ class Spectrum(NamedTuple):
         block = -xp.where(hidden, along / self.values**2, 0) @ self.vectors
         return with_row(xp.zeros_like(gradient), self.chosen, block)
 
+    def faint_part(self, vector: jax.Array) -> jax.Array:
+        """Its part along the directions whose curvature is lost in that of the others."""
+        block = (self._faint * (self.vectors @ vector[self.chosen])) @ self.vectors
+        return with_row(namespace(vector).zeros_like(vector), self.chosen, block)
+
     def beyond_dtype(self, like: jax.Array) -> jax.Array:
         """The columns whose singular values fall step by step into round-off, as a cubic's do.
 
         Values that drop there at once are those of exact duplicates, behind which nothing hides.
         """
         xp, eps = namespace(like), np.finfo(like.dtype).eps
-        lost, faint = self.values < 8 * eps, self.values < eps**0.5
+        lost, faint = self.values < 8 * eps, self._faint
         involved = faint.astype(like.dtype) @ self.vectors**2 > 1e-2
         found = involved & lost.any() & (faint & (self.values > eps**0.8)).any()
         return with_row(xp.zeros(len(like), bool), self.chosen, found)
+
+    @property
+    def _faint(self) -> jax.Array:
+        return self.values < np.finfo(self.values.dtype).eps ** 0.5

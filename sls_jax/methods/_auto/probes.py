@@ -6,6 +6,7 @@ none of the model's damping and none of its pairs. Those that have nothing to lo
 | Probe     | Direction                                         | Finds                            |
 | TWINS     | Newton's, between columns that are nearly equal   | an offset, such as a year's      |
 | COLLINEAR | Newton's, where more columns nearly cancel        | a valley                         |
+| OPPOSED   | along large parameters whose effects cancel       | a valley that bends out of sight |
 | DIAGONAL  | the gradient over each parameter's variance       | a unit or a scale that is stale  |
 | ONWARDS   | further, for parameters whose gradient has faded  | a plateau, or separable classes  |
 | UNUSED    | aside, for parameters that never had a gradient   | that they have no effect         |
@@ -21,13 +22,14 @@ from sls_jax.methods._auto.collinear import Spectrum, twins
 from sls_jax.methods._auto.preconditioner import Preconditioner
 from sls_jax.methods._auto.sketch import Sketch, norm
 
-TWINS, COLLINEAR, DIAGONAL, ONWARDS, UNUSED = range(5)
-COUNT = 5
+COUNT = 6
+TWINS, COLLINEAR, OPPOSED, DIAGONAL, ONWARDS, UNUSED = range(COUNT)
 
 _REACH = 8  # tolerances that a probe would gain if the loss were linear; a kink then shows
 _LOCAL = 0.1  # but it moves the examples' losses by no more than this share of their spread
 _FADED = 1e-3  # a gradient's size against its peak, beside that of the least faded parameter
 _ONWARDS = 16  # times the way that a parameter has come
+_OPPOSITION = 8  # times their joint effect: more than separate effects reach by chance
 _STIFF = 100  # times the curvature that the variances predict
 _COARSE = 100  # tolerances by which the estimate for single parameters may err
 
@@ -70,20 +72,23 @@ def towards_a_lower_loss(
     columns: Columns,
     sketch: Sketch,
     model: Preconditioner,
+    x: jax.Array,
     gradient: jax.Array,
     scale: jax.Array,
     allowed: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """The steps of TWINS, COLLINEAR and DIAGONAL, and the parameters that no step can resolve."""
+    """The steps from TWINS to DIAGONAL, and the parameters that no step can resolve."""
     xp, eps, varies = namespace(gradient), np.finfo(gradient.dtype).eps, columns.spread > 0
     spread = xp.where(varies, columns.spread, model.unit * xp.sqrt(model.diagonal))
     relative = gradient / spread
 
-    def sized(direction: jax.Array, needed: Any) -> jax.Array:
-        step = direction / -(direction @ relative) * (_REACH * allowed) / spread
+    def local(step: jax.Array, needed: Any) -> jax.Array:
         most = xp.maximum(_LOCAL * sketch.value_spread, _REACH * allowed)
         step *= xp.minimum(1, most / columns.scatter(step))
         return xp.where(needed & xp.isfinite(step).all(), step, 0)
+
+    def sized(direction: jax.Array, needed: Any) -> jax.Array:
+        return local(direction / -(direction @ relative) * (_REACH * allowed) / spread, needed)
 
     def hidden(spectrum: Spectrum, noise: float) -> jax.Array:
         direction = spectrum.direction(relative, noise)
@@ -93,9 +98,19 @@ def towards_a_lower_loss(
     common = 1 / xp.maximum(abs(columns.unit).max(0), eps)
     paired = Spectrum.of(columns.unit, xp.where(twins(columns.unit), common, 0))
     steepest = Spectrum.of(columns.unit, xp.where(varies, abs(relative) + eps**2, 0))
-    # Among all columns, some cancel exactly but for the loss's round-off, as a softmax's do.
-    steps = hidden(paired, 2 * eps), hidden(steepest, 300 * eps), sized(-relative, True)
-    return xp.stack(steps), paired.beyond_dtype(gradient)
+    unseen = steepest.faint_part(spread * x)
+    opposed, apart = norm(unseen) > _OPPOSITION * columns.scatter(x), unseen / spread
+    steps = (
+        hidden(paired, 2 * eps),
+        # Among all columns, some cancel exactly but for the loss's round-off, as a softmax's do.
+        hidden(steepest, 300 * eps),
+        # Uphill, because a slope that is round-off must not pass for a gain.
+        local(xp.where(apart @ gradient > 0, apart, -apart), opposed),
+        sized(-relative, True),
+    )
+    # Rare features also nearly coincide, but a fit does not play them against each other.
+    murky = paired.beyond_dtype(x)
+    return xp.stack(steps), murky & columns.cancel(x * murky, _OPPOSITION)
 
 
 def without_effect(
