@@ -35,10 +35,16 @@ class Tally(NamedTuple):
         return cls(xp.zeros((), x.dtype), xp.full(2, np.inf, x.dtype), xp.int32(0))
 
     def after(
-        self, value: jax.Array, remaining: jax.Array, decrease: jax.Array, new_sample: jax.Array
+        self,
+        value: jax.Array,
+        slack: jax.Array,
+        remaining: jax.Array,
+        decrease: jax.Array,
+        new_sample: jax.Array,
     ) -> "Tally":
+        """A value that is lower by no more than its round-off, `slack`, is no progress."""
         xp = namespace(value)
-        marks = xp.array([value + transition.round_off(value), 2 * remaining])
+        marks = xp.array([value + slack, 2 * remaining])
         better = (marks < self.records) | new_sample
         records = xp.where(better, xp.array([value, remaining]), self.records)
         return Tally(self.decrease + decrease, records, xp.where(better.any(), 0, self.idle + 1))

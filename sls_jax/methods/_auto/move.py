@@ -131,7 +131,7 @@ class Mover:
     def _updated(self, now: Iterate, seen: _Seen) -> Iterate:
         """Learn from the sweep, and plan the next direction."""
         xp, (x, value, search, memory) = namespace(now.x), now
-        purpose, point, found, pooled, verdict, _ = seen
+        purpose, point, found, pooled, verdict, slack = seen
         accepted = purpose.trying & search.accepted
         step = xp.where(verdict.informative | purpose.probing, point - x, 0)
         change, free = found.gradient - memory.gradient, self._face(x, memory.gradient)[2]
@@ -149,7 +149,7 @@ class Mover:
         curvature, direction, outlook = curvature.plan(self.shape, x, value, gradient, face)
 
         decrease = xp.where(accepted, -verdict.change, 0)
-        tally = memory.tally.after(value, outlook.remaining, decrease, purpose.growing)
+        tally = memory.tally.after(value, slack, outlook.remaining, decrease, purpose.growing)
         model = curvature.preconditioner
         candidate = Candidate(x, memory.origin.x, value, slope, free, found, model, outlook)
         memory = memory._replace(
