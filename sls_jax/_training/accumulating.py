@@ -218,7 +218,8 @@ def _decide(
     squared_error = (evidence.curvature_squares / count - curvature**2) / (count - 1)
     predicted = -search.alpha * evidence.slope
     # δ² climbs by only γ a round, so it jumps when the problem has changed.
-    awake = jnp.clip(jnp.nan_to_num(predicted / _SIGNAL), search.delta_squared, transition.CEILING)
+    changed = predicted > _SIGNAL * search.delta_squared
+    awake = jnp.where(changed, jnp.minimum(predicted, transition.CEILING), search.delta_squared)
     vague = squared_error > ((1 - rule.theta) * awake / predicted) ** 2
     decided = (evidence.num_fresh >= 2) & ~(vague & (evidence.num_fresh < wanted))
 

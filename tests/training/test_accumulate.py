@@ -124,8 +124,11 @@ def test_scale_first_alpha_and_nan_batches_hardly_matter():
 
 @pytest.mark.parametrize("before", [Y, X @ TRUTH], ids=["noisy", "exact"])
 def test_it_wakes_when_the_target_moves(before):
-    w, _ = varied(np.concatenate([-before[:6000], Y[6000:]]))
-    assert gap(-w[5999]) < 0.02 and gap(w[-1]) < 0.1
+    # An exact fit ends in round-off, which each scale of the loss turns out differently.
+    moved = np.concatenate([-before[:6000], Y[6000:]])
+    runs = np.array([varied(moved, scale * ONES)[0] for scale in np.linspace(1, 1.85, 24)])
+    assert gap(-runs[:, 5999]).max() < 0.02
+    assert np.median(gap(runs[:, -1])) < 0.06 and gap(runs[:, -1]).max() < 1  # from 245
 
 
 def test_the_batch_at_most_doubles_in_a_round_and_is_logged(run):
