@@ -119,6 +119,15 @@ def _on_any_mesh(function: Callable, like: PyTree, *arguments: PyTree) -> PyTree
     return function(*arguments)
 
 
+def _with_whole_rotations(leaf: _Leaf) -> _Leaf:
+    """Left alone, the compiler may split their blocks in a way that jax 0.9 cannot return."""
+    mesh = jax.typeof(leaf.nu).sharding.mesh
+    if not mesh.are_all_axes_auto:
+        return leaf
+    whole = jax.NamedSharding(mesh, jax.P())
+    return _Leaf(leaf.nu, *jax.lax.with_sharding_constraint(leaf[1:], whole))
+
+
 @jax.jit
 def _preconditioned(gradient: jax.Array, leaf: _Leaf, weight: jax.Array) -> tuple[jax.Array, _Leaf]:
     matrix = trees.widen(gradient).reshape(matrix_shape(gradient.shape))
@@ -137,11 +146,12 @@ def _preconditioned(gradient: jax.Array, leaf: _Leaf, weight: jax.Array) -> tupl
         blocks = rows.reshape(*covariance.shape[:2], -1)
         return optax.incremental_update(_einsum("kic,kjc->kij", blocks, blocks), covariance, weight)
 
-    return ascent.reshape(gradient.shape).astype(gradient.dtype), leaf._replace(
+    leaf = leaf._replace(
         nu=nu.reshape(gradient.shape),
         row_covariance=including(leaf.row_covariance, rotated, nu),
         column_covariance=including(leaf.column_covariance, rotated.T, nu.T),
     )
+    return ascent.reshape(gradient.shape).astype(gradient.dtype), _with_whole_rotations(leaf)
 
 
 def _rotated(matrix: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
@@ -161,7 +171,9 @@ def _refreshed(leaf: _Leaf) -> _Leaf:
     # Variances mix by the squares of the turn, as those of uncorrelated entries do.
     nu = _rotated(leaf.nu.reshape(matrix_shape(leaf.nu.shape)), row_turn**2, turn**2)
     nu = nu.reshape(leaf.nu.shape)
-    return _Leaf(nu, row_basis, column_basis, row_covariance, column_covariance)
+    return _with_whole_rotations(
+        _Leaf(nu, row_basis, column_basis, row_covariance, column_covariance)
+    )
 
 
 def _turned(basis: jax.Array, covariance: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
