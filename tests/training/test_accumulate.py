@@ -90,18 +90,23 @@ def test_a_trial_opens_at_the_wanted_size_and_is_decided_by_later_batches(run):
 
 def test_a_smaller_delta_demands_more_evidence_and_a_larger_batch(run):
     opt, (w, state) = sls.accumulating_linesearch(), run
-    last_step = np.flatnonzero(state.batches_gathered == 0)[-1]
-    w, state = jax.tree.map(lambda history: history[last_step], (w, state))
+    opened = np.flatnonzero(state.evidence.is_open & (state.evidence.num_fresh == 0))[-10:]
     step = sls.make_step(lambda w, x, y: jnp.mean((x @ w - y) ** 2), opt)
 
-    def next_trial(factor):
-        search = state.linesearch._replace(delta_squared=factor * state.linesearch.delta_squared)
-        carry, used = (w, state._replace(linesearch=search)), 0
+    def decide(at, share):
+        """The batches that the trial takes and those wanted after it, with δ² such a share of its
+        predicted decrease. Under a twenty-fifth, the problem would count as changed."""
+        carry, used = jax.tree.map(lambda history: history[at], (w, state)), 0
+        search = carry[1].linesearch
+        predicted = -search.alpha * carry[1].evidence.slope
+        search = search._replace(delta_squared=np.float32(share) * predicted)
+        carry = carry[0], carry[1]._replace(linesearch=search)
         while carry[1].linesearch.num_trials == search.num_trials:
             carry, used = step(*carry, X[used], Y[used])[:2], used + 1
         return used, carry[1].batches_wanted
 
-    assert (np.array(next_trial(np.float32(0.01))) > 1.5 * np.array(next_trial(1))).all()
+    strict, loose = (np.mean([decide(at, share) for at in opened], axis=0) for share in (0.05, 5))
+    assert (strict > 1.5 * loose).all()
 
 
 def test_larger_batches_from_the_loader_lower_the_number_wanted(run):
