@@ -1,6 +1,6 @@
 """`minimize` against `optax.lbfgs` on ten million rows, on JAX's default device.
 
-python -m benchmarks.accelerator [--rows N]
+python -m benchmarks.accelerator [--rows N] [--large-chunks]
 
 It needs no download, and about 4 GB of memory on the host and on the device.
 """
@@ -45,7 +45,11 @@ class Tall(NamedTuple):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", type=float, default=1e7, help="rounded up to a multiple of 1e5")
-    rows = int(np.ceil(parser.parse_args().rows / scale.BLOCK)) * scale.BLOCK
+    parser.add_argument("--large-chunks", action="store_true", help="a GPU's settings, on a CPU")
+    options = parser.parse_args()
+    if options.large_chunks:
+        jax.default_backend = lambda: "gpu"  # what `minimize` asks when it sizes its chunks
+    rows = int(np.ceil(options.rows / scale.BLOCK)) * scale.BLOCK
     problem = Tall(*scale.tall(rows))
     case = Case("tall", problem, problem.optimum())
     ours, (passes, theirs) = calls.warm_seconds(case)
