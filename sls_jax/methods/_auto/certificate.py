@@ -6,9 +6,9 @@ import jax
 import numpy as np
 
 from sls_jax._core import transition
-from sls_jax._core.backend import namespace, with_row
+from sls_jax._core.backend import cond, namespace, with_row
 from sls_jax._core.result import Status
-from sls_jax.methods._auto import probes
+from sls_jax.methods._auto import probes, saddle
 from sls_jax.methods._auto.curvature import Outlook
 from sls_jax.methods._auto.preconditioner import Preconditioner
 from sls_jax.methods._auto.sketch import Sketch
@@ -18,7 +18,7 @@ from sls_jax.methods._stopping import tolerated_gap
 CAUTION = 8  # a quasi-Newton model underestimates f − f*, for it has not seen every direction
 _WALL = 0.2  # a parabola bends by ½ of the change of its slope, a quartic by ¼ and a kink by 1
 _BLURRED = 64  # epsilons of the loss that rounding may cost: in float32, `allowed` stays under 1e-4
-_RETRIES = 4  # further probes, where one left the loss's domain or ran into a stiff direction
+_RETRIES = 4  # of one kind of probe: it left the loss's domain, or is part of a search
 _CANCELLED = 1000  # terms so many times larger than their sum make even an exact fit suspect
 
 
@@ -125,11 +125,11 @@ class Certificate(NamedTuple):
         # C is about so many times the Hessian, for squares as for a likelihood. The model's
         # own figure will not do: one stiff direction collapses it, and damping inflates it.
         scale = xp.minimum(sketch.value_spread, xp.maximum(abs(value), outlook.scale))
-        lower, murky = probes.towards_a_lower_loss(
+        lower, tied, murky = probes.towards_a_lower_loss(
             columns, sketch, model, x, gradient, scale, allowed
         )
-        idle = probes.without_effect(columns, model, x, origin, gradient, free)
-        steps = xp.concatenate([xp.where(settled, lower, 0), xp.stack(idle)])
+        idle = probes.without_effect(columns, model, x, origin, gradient, free, tied)
+        steps = xp.concatenate([xp.where(settled, lower, 0), xp.stack(idle), 0 * lower[:2]])
 
         # The model's rounding also grows at a kink, so only the sketch's may blame the dtype.
         rounding = (np.finfo(x.dtype).eps * x * columns.spread) ** 2 / scale
@@ -162,22 +162,29 @@ class Certificate(NamedTuple):
         """That of the next probe."""
         return namespace(self.steps).argmax((self.steps != 0).any(1))
 
+    @property
+    def escaping(self) -> jax.Array:
+        """Whether the next probe looks for a way down from a saddle."""
+        return self.kind > probes.ASIDE
+
     def after_probe(
         self,
+        x: jax.Array,
         step: jax.Array,
+        found: Sketch,
         gradient: jax.Array,
         change: jax.Array,
         rise: jax.Array,
         slack: jax.Array,
     ) -> "Certificate":
-        """Over `step`, the gradient changed by `change` and the loss by `rise`."""
+        """Over `step` from x, the gradient changed by `change` and the loss by `rise`."""
         xp, kind, (imprecise, flat, unused) = namespace(step), self.kind, self.findings
         finite = xp.isfinite(rise) & xp.isfinite(change).all()
-        seeking = kind < probes.ONWARDS
+        seeking, escaping = kind < probes.ONWARDS, self.escaping
         gain = probes.gain(kind, step, gradient, change, self.spread, self.scale)
         # Outside the loss's domain, try again with a shorter step.
         spare = self.retries < _RETRIES
-        again = seeking & ~finite & spare
+        again = (seeking | escaping) & ~finite & spare
         # A step that meets a wall, at a kink or on the side of a curved valley, proves nothing.
         curvature, bend = step @ change, rise - step @ gradient
         expected = probes.norm(self.spread * step) ** 2 / self.scale
@@ -191,18 +198,27 @@ class Certificate(NamedTuple):
         following = (kind == probes.DIAGONAL) & finite & spare & (conjugate != 0).any()
         retry = xp.where(again, step / 4, xp.where(following, conjugate, 0))
 
+        least = self.allowed + slack
+        refuted |= escaping & finite & (rise < -least)
+        turned = saddle.next_step(step, change, self.spread, least)
+        retry = xp.where(escaping & finite & spare, turned, retry)
+        steps = with_row(self.steps, kind, retry)
+        steps = cond(
+            kind == probes.ASIDE,
+            lambda: xp.concatenate([steps[:-2], saddle.first_steps(x, step, self.spread, found)]),
+            lambda: steps,
+        )
+
         # Past a minimum, however shallow, the gradient grows again.
         fading = abs(gradient + change) <= abs(gradient) + self.spread / _CANCELLED
-        flat = flat | (kind == probes.ONWARDS) & (step != 0) & fading & (
-            rise <= self.allowed + slack
-        )
-        unused = unused | (kind == probes.UNUSED) & (step != 0) & (change == 0)
+        flat = flat | (kind == probes.ONWARDS) & (step != 0) & fading & (rise <= least)
+        unused = unused | (kind == probes.ASIDE) & (step != 0) & (self.spread == 0) & (change == 0)
         pointless = flat.any() | (unused.all() & (self.status == Status.CONVERGED.code))
         status = xp.where(pointless, Status.NO_EFFECT.code, self.status)
         return self._replace(
-            steps=with_row(self.steps, kind, retry),
+            steps=steps,
             residual=xp.where(following, residual, self.residual),
-            retries=self.retries + (again | following),
+            retries=xp.where((retry != 0).any(), self.retries + 1, 0),
             status=xp.where(refuted, Status.RUNNING.code, status),
-            findings=Findings(imprecise & ~refuted, flat, unused),
+            findings=Findings(*(mask & ~refuted for mask in (imprecise, flat, unused))),
         )

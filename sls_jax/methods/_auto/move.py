@@ -40,6 +40,7 @@ class _Seen(NamedTuple):
     pooled: tuple[jax.Array, ...]  # the size, value and gradient of the whole sample there
     verdict: Verdict
     slack: jax.Array  # the round-off of the loss
+    at_saddle: jax.Array  # the sweep was a probe that is taken if it refutes the certificate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,13 +97,15 @@ class Mover:
             )
 
         def probed() -> Certificate:
-            return certificate.after_probe(point - x, gradient, change, made.change, made.slack)
+            return certificate.after_probe(
+                x, point - x, found, gradient, change, made.change, made.slack
+            )
 
         verdict, advanced = cond(purpose.trying, tried, lambda: (Verdict.none(x), search))
         noted = memory._replace(certificate=cond(purpose.probing, probed, lambda: certificate))
-        seen = _Seen(
-            purpose, point, found, _pooled(now, found, purpose.growing), verdict, made.slack
-        )
+        pooled = _pooled(now, found, purpose.growing)
+        at_saddle = purpose.probing & certificate.escaping
+        seen = _Seen(purpose, point, found, pooled, verdict, made.slack, at_saddle)
         return Iterate(x, value, advanced, noted), seen
 
     def _concluded(self, now: Iterate, seen: _Seen) -> tuple[Iterate, jax.Array]:
@@ -131,13 +134,13 @@ class Mover:
     def _updated(self, now: Iterate, seen: _Seen) -> Iterate:
         """Learn from the sweep, and plan the next direction."""
         xp, (x, value, search, memory) = namespace(now.x), now
-        purpose, point, found, pooled, verdict, slack = seen
+        purpose, point, found, pooled, verdict, slack, at_saddle = seen
         accepted = purpose.trying & search.accepted
         step = xp.where(verdict.informative | purpose.probing, point - x, 0)
         change, free = found.gradient - memory.gradient, self._face(x, memory.gradient)[2]
         curvature = memory.curvature.with_pair(self.shape, step, change, accepted, free)
 
-        moved = purpose.growing | accepted | (purpose.surveying & (memory.chunks == 0))
+        moved = purpose.growing | accepted | at_saddle | (purpose.surveying & (memory.chunks == 0))
         before = x, memory.examples, value, memory.gradient
         x, examples, value, gradient = select(moved, (point, *pooled), before)
         face, slope, free = self._face(x, gradient)

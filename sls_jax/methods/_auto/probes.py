@@ -1,7 +1,8 @@
 """The evaluations that must confirm the model before a run ends, and what each of them shows.
 
-A probe is a step that is evaluated and not taken. The directions come from the latest sketch, with
-none of the model's damping and none of its pairs. Those that have nothing to look at are zero.
+A probe is a step that is evaluated and not taken, unless it leads down from a saddle. The
+directions come from the latest sketch, with none of the model's damping and none of its pairs.
+Those that have nothing to look at are zero.
 
 | Probe     | Direction                                         | Finds                            |
 | TWINS     | Newton's, between columns that are nearly equal   | an offset, such as a year's      |
@@ -9,7 +10,9 @@ none of the model's damping and none of its pairs. Those that have nothing to lo
 | OPPOSED   | along large parameters whose effects cancel       | a valley that bends out of sight |
 | DIAGONAL  | the gradient over each parameter's variance       | a unit or a scale that is stale  |
 | ONWARDS   | further, for parameters whose gradient has faded  | a plateau, or separable classes  |
-| UNUSED    | aside, for parameters that never had a gradient   | that they have no effect         |
+| ASIDE     | where no example has a gradient, on one chunk     | parameters that have no effect   |
+| UNUSED    | for parameters that had none, if that woke them   | a saddle, from a start at zero   |
+| TIED      | between equal parameters, if that parted them     | a saddle, from a symmetric start |
 """
 
 from typing import Any, NamedTuple
@@ -20,10 +23,11 @@ import numpy as np
 from sls_jax._core.backend import namespace
 from sls_jax.methods._auto.collinear import Spectrum, twins
 from sls_jax.methods._auto.preconditioner import Preconditioner
+from sls_jax.methods._auto.saddle import arbitrary
 from sls_jax.methods._auto.sketch import Sketch, norm
 
-COUNT = 6
-TWINS, COLLINEAR, OPPOSED, DIAGONAL, ONWARDS, UNUSED = range(COUNT)
+COUNT = 8
+TWINS, COLLINEAR, OPPOSED, DIAGONAL, ONWARDS, ASIDE, UNUSED, TIED = range(COUNT)
 
 _REACH = 8  # tolerances that a probe would gain if the loss were linear; a kink then shows
 _LOCAL = 0.1  # but it moves the examples' losses by no more than this share of their spread
@@ -76,8 +80,8 @@ def towards_a_lower_loss(
     gradient: jax.Array,
     scale: jax.Array,
     allowed: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
-    """The steps from TWINS to DIAGONAL, and the parameters that no step can resolve."""
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The steps from TWINS to DIAGONAL, one between tied parameters, and those beyond the dtype."""
     xp, eps, varies = namespace(gradient), np.finfo(gradient.dtype).eps, columns.spread > 0
     spread = xp.where(varies, columns.spread, model.unit * xp.sqrt(model.diagonal))
     relative = gradient / spread
@@ -108,9 +112,11 @@ def towards_a_lower_loss(
         local(xp.where(apart @ gradient > 0, apart, -apart), opposed),
         sized(-relative, True),
     )
+    tied = steepest.faint_part(arbitrary(x))
+    tied = xp.where(varies & (tied != 0), tied / norm(tied) * sketch.value_spread / spread, 0)
     # Rare features also nearly coincide, but a fit does not play them against each other.
     murky = paired.beyond_dtype(x)
-    return xp.stack(steps), murky & columns.cancel(x * murky, _OPPOSITION)
+    return xp.stack(steps), tied, murky & columns.cancel(x * murky, _OPPOSITION)
 
 
 def without_effect(
@@ -120,8 +126,9 @@ def without_effect(
     origin: jax.Array,
     gradient: jax.Array,
     free: Any,
+    tied: jax.Array,
 ) -> list[jax.Array]:
-    """The steps of ONWARDS and UNUSED."""
+    """The steps of ONWARDS and ASIDE."""
     xp = namespace(x)
     left = xp.where(model.peak > 0, xp.hypot(columns.spread, gradient) / model.unit, 0)
     faded = left <= _FADED * left.max()
@@ -129,7 +136,7 @@ def without_effect(
     unused = free & (model.peak == 0) & (gradient == 0)
     return [
         xp.where(faded, _ONWARDS * (x - origin), 0),
-        xp.where(unused, xp.where(x == 0, 1, -x / 2), 0),
+        xp.where(unused, xp.where(x == 0, 1, -x / 2), tied),
     ]
 
 

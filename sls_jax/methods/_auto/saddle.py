@@ -1,0 +1,54 @@
+"""The search for a way down from a saddle, on which a symmetric start leaves a gradient method.
+
+Equal components of a mixture stay equal, and a network of zeros stays zero. No example's gradient
+has a part along the directions that would end the tie, so the sketch is blind to their curvature.
+"""
+
+import jax
+import numpy as np
+
+from sls_jax._core.backend import namespace
+from sls_jax._objective.chunks import scramble
+from sls_jax.methods._auto.sketch import Sketch, norm
+
+_NEAR = 0.1  # of the glance's step, so that the curvature is that of the point itself
+_CLEAR = 100  # times the least gain that counts, at which a step down aims
+
+
+def arbitrary(like: jax.Array) -> jax.Array:
+    """Numbers from −1 to 1 that share no symmetry with a model."""
+    words = namespace(like).arange(len(like), dtype=np.uint32)
+    return scramble(words, np.array([1, 2], np.uint32)).astype(like.dtype) / 2.0**31 - 1
+
+
+def first_steps(x: jax.Array, aside: jax.Array, spread: jax.Array, glance: Sketch) -> jax.Array:
+    """One for the parameters that never had a gradient, and one for those that are tied.
+
+    Each is zero if a `glance` at x + `aside` finds the examples as blind to it there as at x. So
+    it is for columns of zeros and for duplicate columns, behind which no saddle hides.
+    """
+    xp, small, there = namespace(x), np.finfo(x.dtype).eps ** 0.5, glance.centred()
+    unused, tied = (aside != 0) & (spread == 0), xp.where(spread > 0, aside, 0)
+    # A single example has no spread, and is not told from a penalty.
+    felt = (abs(there).max(0) > small * abs(glance.sums).max(0)) | (glance.examples == 1)
+    untied = ~(glance.weight * norm(there @ tied) <= small * norm(spread * tied))
+    # With no gradient there is no unit for the step, but also no round-off to hide a tiny one.
+    nudge = small * xp.maximum(abs(x), 1) * arbitrary(x)
+    return xp.stack(
+        [xp.where(unused & (unused & felt).any(), nudge, 0), xp.where(untied, _NEAR * tied, 0)]
+    )
+
+
+def next_step(step: jax.Array, change: jax.Array, spread: jax.Array, least: jax.Array) -> jax.Array:
+    """After one that did not gain `least`: a longer one if the loss bends down, else another.
+
+    The other is conjugate to it, and so turns towards the lowest curvature.
+    """
+    xp, curvature = namespace(step), step @ change
+    unit = xp.where(spread > 0, spread, 1)
+    turned = xp.where(step != 0, change / unit / unit, 0)
+    turned /= norm(unit * turned) / norm(unit * step)
+    turned -= (turned @ change) / curvature * step
+    turned /= norm(unit * turned) / norm(unit * step)
+    following = xp.where(curvature < 0, step * xp.sqrt(-2 * _CLEAR * least / curvature), turned)
+    return xp.where(xp.isfinite(following).all(), following, 0)
