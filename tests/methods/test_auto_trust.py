@@ -184,6 +184,16 @@ def test_a_parameter_that_runs_onto_a_plateau_is_named():
     assert result.status == "no-effect"
 
 
+def test_a_plateau_is_named_beside_a_parameter_that_fits_one_row_exactly():
+    def loss(w, row):
+        return (w[0] + w[1] * jnp.exp(-w[2] * row[0]) - row[1]) ** 2
+
+    # Only the row at time zero stands out, so the rate has no finite best value.
+    t, y = np.arange(32.0), np.append(5, (-1) ** np.arange(1, 32) / 10)
+    for key in range(4):
+        assert not quietly(loss, np.array([1, 1, 1.0]), (t, y), key=key).success
+
+
 def test_a_parameter_that_never_had_an_effect_is_named_unless_it_has_a_penalty():
     x, y = classification()
     x[:, 2] = 0

@@ -190,6 +190,7 @@ class Certificate(NamedTuple):
         expected = probes.norm(self.spread * step) ** 2 / self.scale
         hopeful = (kind < probes.DIAGONAL) | ((step @ gradient) ** 2 > 2 * self.allowed * expected)
         walled = hopeful & (expected > 0) & (abs(bend - curvature / 2) > _WALL * curvature + slack)
+        walled |= (kind == probes.OPPOSED) & saddle.felt(step, self.spread, found)
         refuted = seeking & ~again & (walled | ~(finite & (gain <= self.allowed)))
 
         residual, conjugate = probes.beside_a_stiff_step(
@@ -211,7 +212,9 @@ class Certificate(NamedTuple):
 
         # Past a minimum, however shallow, the gradient grows again.
         fading = abs(gradient + change) <= abs(gradient) + self.spread / _CANCELLED
-        flat = flat | (kind == probes.ONWARDS) & (step != 0) & fading & (rise <= least)
+        # Where there is none at either end, the rise is that of other parameters.
+        level = (fading & (rise <= least)) | ((gradient == 0) & (change == 0))
+        flat = flat | (kind == probes.ONWARDS) & (step != 0) & level
         unused = unused | (kind == probes.ASIDE) & (step != 0) & (self.spread == 0) & (change == 0)
         pointless = flat.any() | (unused.all() & (self.status == Status.CONVERGED.code))
         status = xp.where(pointless, Status.NO_EFFECT.code, self.status)

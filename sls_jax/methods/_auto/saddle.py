@@ -21,21 +21,26 @@ def arbitrary(like: jax.Array) -> jax.Array:
     return scramble(words, np.array([1, 2], np.uint32)).astype(like.dtype) / 2.0**31 - 1
 
 
+def felt(step: jax.Array, spread: jax.Array, there: Sketch) -> jax.Array:
+    """Whether the examples feel a step at its end. Between duplicate columns they never do."""
+    small = np.finfo(step.dtype).eps ** 0.5
+    return ~(there.weight * norm(there.centred() @ step) <= small * norm(spread * step))
+
+
 def first_steps(x: jax.Array, aside: jax.Array, spread: jax.Array, glance: Sketch) -> jax.Array:
     """One for the parameters that never had a gradient, and one for those that are tied.
 
-    Each is zero if a `glance` at x + `aside` finds the examples as blind to it there as at x. So
-    it is for columns of zeros and for duplicate columns, behind which no saddle hides.
+    Each is zero, which saves its pass, unless a `glance` at x + `aside` shows that it could matter.
     """
-    xp, small, there = namespace(x), np.finfo(x.dtype).eps ** 0.5, glance.centred()
+    xp, small = namespace(x), np.finfo(x.dtype).eps ** 0.5
     unused, tied = (aside != 0) & (spread == 0), xp.where(spread > 0, aside, 0)
-    # A single example has no spread, and is not told from a penalty.
-    felt = (abs(there).max(0) > small * abs(glance.sums).max(0)) | (glance.examples == 1)
-    untied = ~(glance.weight * norm(there @ tied) <= small * norm(spread * tied))
+    # A penalty's gradient is the same for all examples, unless there is only one.
+    varies = abs(glance.centred()).max(0) > small * abs(glance.sums).max(0)
+    woken = (unused & (varies | (glance.examples == 1))).any()
     # With no gradient there is no unit for the step, but also no round-off to hide a tiny one.
     nudge = small * xp.maximum(abs(x), 1) * arbitrary(x)
     return xp.stack(
-        [xp.where(unused & (unused & felt).any(), nudge, 0), xp.where(untied, _NEAR * tied, 0)]
+        [xp.where(unused & woken, nudge, 0), xp.where(felt(tied, spread, glance), _NEAR * tied, 0)]
     )
 
 
@@ -50,5 +55,7 @@ def next_step(step: jax.Array, change: jax.Array, spread: jax.Array, least: jax.
     turned /= norm(unit * turned) / norm(unit * step)
     turned -= (turned @ change) / curvature * step
     turned /= norm(unit * turned) / norm(unit * step)
-    following = xp.where(curvature < 0, step * xp.sqrt(-2 * _CLEAR * least / curvature), turned)
+    # Parameters that have no effect stay where they are.
+    longer = xp.where(change != 0, step, 0) * xp.sqrt(-2 * _CLEAR * least / curvature)
+    following = xp.where(curvature < 0, longer, turned)
     return xp.where(xp.isfinite(following).all(), following, 0)
