@@ -12,6 +12,7 @@ from sls_jax._objective.chunks import scramble
 from sls_jax.methods._auto.sketch import Sketch, norm
 
 _NEAR = 0.1  # of the glance's step, so that the curvature is that of the point itself
+_AGREED = 10  # times its spread over examples: such a slope is a penalty's, and theirs is nothing
 _CLEAR = 100  # times the least gain that counts, at which a step down aims
 
 
@@ -23,8 +24,9 @@ def arbitrary(like: jax.Array) -> jax.Array:
 
 def felt(step: jax.Array, spread: jax.Array, there: Sketch) -> jax.Array:
     """Whether the examples feel a step at its end. Between duplicate columns they never do."""
-    small = np.finfo(step.dtype).eps ** 0.5
-    return ~(there.weight * norm(there.centred() @ step) <= small * norm(spread * step))
+    round_off = np.finfo(step.dtype).eps ** 0.5 * norm(spread * step)
+    by_penalty = abs(there.gradient @ step) / _AGREED
+    return ~(there.weight * norm(there.centred() @ step) <= round_off + by_penalty)
 
 
 def first_steps(x: jax.Array, aside: jax.Array, spread: jax.Array, glance: Sketch) -> jax.Array:
