@@ -129,7 +129,8 @@ class Certificate(NamedTuple):
             columns, sketch, model, x, gradient, scale, allowed
         )
         idle = probes.without_effect(columns, model, x, origin, gradient, free, tied)
-        steps = xp.concatenate([xp.where(settled, lower, 0), xp.stack(idle), 0 * lower[:2]])
+        awaiting_aside = xp.zeros((probes.COUNT - probes.UNUSED, len(x)), x.dtype)
+        steps = xp.concatenate([xp.where(settled, lower, 0), xp.stack(idle), awaiting_aside])
 
         # The model's rounding also grows at a kink, so only the sketch's may blame the dtype.
         rounding = (np.finfo(x.dtype).eps * x * columns.spread) ** 2 / scale
@@ -190,7 +191,11 @@ class Certificate(NamedTuple):
         expected = probes.norm(self.spread * step) ** 2 / self.scale
         hopeful = (kind < probes.DIAGONAL) | ((step @ gradient) ** 2 > 2 * self.allowed * expected)
         walled = hopeful & (expected > 0) & (abs(bend - curvature / 2) > _WALL * curvature + slack)
-        walled |= (kind == probes.OPPOSED) & saddle.felt(step, self.spread, found)
+        walled |= cond(
+            kind == probes.OPPOSED,
+            lambda: saddle.felt(step, self.spread, found),
+            lambda: xp.bool_(False),
+        )
         refuted = seeking & ~again & (walled | ~(finite & (gain <= self.allowed)))
 
         residual, conjugate = probes.beside_a_stiff_step(
@@ -201,12 +206,17 @@ class Certificate(NamedTuple):
 
         least = self.allowed + slack
         refuted |= escaping & finite & (rise < -least)
-        turned = saddle.next_step(step, change, self.spread, least)
-        retry = xp.where(escaping & finite & spare, turned, retry)
+        retry = cond(
+            escaping & finite & spare,
+            lambda: saddle.next_step(step, change, self.spread, least),
+            lambda: retry,
+        )
         steps = with_row(self.steps, kind, retry)
         steps = cond(
             kind == probes.ASIDE,
-            lambda: xp.concatenate([steps[:-2], saddle.first_steps(x, step, self.spread, found)]),
+            lambda: xp.concatenate(
+                [steps[: probes.UNUSED], saddle.first_steps(x, step, self.spread, found)]
+            ),
             lambda: steps,
         )
 

@@ -72,7 +72,7 @@ class Purpose(NamedTuple):
 
     def sample(self, objective: Objective, memory: Memory) -> Sample:
         xp = namespace(memory.chunks)
-        # One chunk shows whether a parameter that no example uses has a penalty.
+        # One chunk shows whether a penalty, or any example, feels the step aside.
         glance = self.probing & (memory.certificate.kind == probes.ASIDE)
         stop = xp.where(self.surveying, objective.max_chunks, xp.where(glance, 1, memory.wanted))
         return Sample(xp.where(self.growing, memory.chunks, 0), stop)
