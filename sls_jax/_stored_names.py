@@ -3,6 +3,7 @@
 import importlib
 import sys
 import types
+from typing import Any
 
 # Each module that release 0.1's pickles name: where its classes are now, and which they are.
 _MOVED = {
@@ -26,27 +27,39 @@ _MOVED = {
     "methods._paquette_scheinberg": ("methods", "PaquetteScheinberg"),
 }
 
-
-# The working memory inside a pickled state of `solver`, which its next step rebuilds.
-_RETIRED = {
+# The working memory that those pickles hold inside a state of `solver`, which drops it on opening.
+# Pickles no longer name such classes, so this list is final, whatever becomes of them.
+_MEMORY = {
     "_curvature": "Curvature",
     "_lbfgs": "Pairs",
     "_preconditioner": "Preconditioner",
     "_stopping": "_Anchor Certificate Monitor",
     "methods._auto": "Memory",
+    "methods._auto.certificate": "Certificate Tally",
+    "methods._auto.curvature": "Curvature",
+    "methods._auto.memory": "Memory Origin",
+    "methods._auto.preconditioner": "Preconditioner Shape",
+    "methods._auto.sketch": "Sketch",
     "methods._backtracking": "Exact",
+    "methods._base": "Findings Iterate",
     "methods._bollapragada": "Batch",
     "methods._cartis_scheinberg": "Sampled",
+    "methods._confirmation": "Confirmation",
+    "methods._frames": "Plain Point Whitened",
     "methods._friedlander_schmidt": "Line",
+    "methods._lbfgs": "Pairs",
     "methods._mahsereci_hennig": "Line",
     "methods._paquette_scheinberg": "Memory",
+    "methods._published": "Trial",
     "methods._rival": "Memory",
+    "methods._rivals.backtracking": "Exact",
+    "methods._rivals.bollapragada": "Batch",
+    "methods._rivals.cartis_scheinberg": "Sampled",
+    "methods._rivals.friedlander_schmidt": "Line",
+    "methods._rivals.mahsereci_hennig": "Line",
+    "methods._staged": "Memory",
+    "methods._stopping": "_Anchor Monitor",
 }
-
-
-class _PlainTuple:
-    def __new__(cls, *fields: object) -> tuple[object, ...]:  # type: ignore[misc]
-        return fields
 
 
 def register(*public_modules: str) -> None:
@@ -54,14 +67,43 @@ def register(*public_modules: str) -> None:
     for old, (new, names) in _MOVED.items():
         for name in names.split():
             setattr(_module(old), name, getattr(importlib.import_module(f"sls_jax.{new}"), name))
-    for old, names in _RETIRED.items():
+    for old, names in _MEMORY.items():
         for name in names.split():
-            setattr(_module(old), name, _PlainTuple)
+            kind = vars(_module(old)).setdefault(name, _Opaque)
+            if hasattr(kind, "_fields"):
+                _unpickle_any_fields(kind)
     for path in public_modules:
         for name in sys.modules[path].__all__:
             if isinstance(exported := getattr(sys.modules[path], name), type):
                 exported.__module__ = path
 
 
+class _Opaque(tuple[object, ...]):
+    """Stands for a named tuple or a dataclass that is gone."""
+
+    def __new__(cls, *fields: object) -> "_Opaque":
+        return super().__new__(cls, fields)
+
+
+def _unpickle_any_fields(kind: Any) -> None:
+    """Pickle calls only `__new__`, so a named tuple's check of its fields moves to `__init__`."""
+    checked = kind.__new__
+
+    def new(cls: Any, *fields: object, **named: object) -> Any:
+        try:
+            return checked(cls, *fields, **named)
+        except TypeError:
+            return tuple.__new__(cls, fields)
+
+    def check(_: Any, *fields: object, **named: object) -> None:
+        checked(kind, *fields, **named)
+
+    kind.__new__, kind.__init__ = new, check
+
+
 def _module(name: str) -> types.ModuleType:
-    return sys.modules.setdefault(f"sls_jax.{name}", types.ModuleType(f"sls_jax.{name}"))
+    path = f"sls_jax.{name}"
+    try:
+        return importlib.import_module(path)
+    except ModuleNotFoundError:
+        return sys.modules.setdefault(path, types.ModuleType(path))

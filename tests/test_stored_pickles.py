@@ -4,6 +4,7 @@ import pickle
 import pickletools
 from pathlib import Path
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -57,16 +58,43 @@ def test_the_reports_of_the_theory():
     assert found["interval"].mean == 2 and "accurate in" in repr(found["audit"])
 
 
-@pytest.mark.parametrize("name", ["auto", "paquette-scheinberg"])
-def test_a_state_of_the_solver_goes_on(name):
-    before = stored("solver_states")[name]
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [
+        ("solver_states", "auto"),
+        ("solver_states", "paquette-scheinberg"),
+        ("solver_states_2", "auto"),
+        ("solver_states_2", "paquette-scheinberg-whitened"),
+        ("solver_states_2", "bollapragada"),
+    ],
+)
+def test_a_state_of_the_solver_goes_on(file, name):
+    before = stored(file)[name]
     assert before.linesearch.num_trials == 3 and before.status == "running"
     state, step = before, sls.solver(squared_error, name).step
-    for _ in range(12):
+    while not state.done:
         state = step(state, DATA)
-    assert state.linesearch.num_trials > 3 and state.passes > before.passes
-    errors = [np.linalg.norm(s.params - least_squares(*DATA)) for s in (before, state)]
-    assert errors[1] < errors[0] / 3
+    assert state.success and state.linesearch.num_trials > 3 and state.passes > before.passes
+    np.testing.assert_allclose(state.params, least_squares(*DATA), atol=0.02)
+
+
+def test_a_new_state_keeps_its_memory_until_its_classes_are_gone():
+    init, step = sls.solver(squared_error)
+    state = step(step(init(START, DATA), DATA), DATA)
+    saved = pickle.dumps(state)
+    chex.assert_trees_all_equal(step(pickle.loads(saved), DATA), step(state, DATA))
+    assert b"sls_jax.methods._" in saved
+    state = pickle.loads(saved.replace(b"sls_jax.methods._", b"sls_jax.methods.x"))
+    while not state.done:
+        state = step(state, DATA)
+    np.testing.assert_allclose(state.params, least_squares(*DATA), atol=1e-3)
+
+
+def test_a_named_tuple_of_an_old_memory_may_have_other_fields_now():
+    kind = type(sls.solver(squared_error).init(START, DATA)._iterate)
+    assert kind.__new__(kind, 1, 2) == (1, 2)  # as pickle calls it
+    with pytest.raises(TypeError):
+        kind(1, 2)
 
 
 def test_new_pickles_name_public_paths():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import pickle
 from typing import Any
 
 import jax
@@ -57,7 +58,22 @@ class SolverState:
     _seed: jax.Array
     _layout: Layout = static()
     _size: int | None = static()
-    _memory_tag: str = dataclasses.field(default="1", metadata={"static": True})
+    _memory_tag: str = static()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The memory's private classes go in a pickle of their own, which is allowed to fail."""
+        *core, memory = self._iterate
+        outline = pickle.dumps(jax.tree.map(lambda _: 0, memory))
+        return vars(self) | {"_iterate": core, "memory": (outline, jax.tree.leaves(memory))}
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        try:
+            outline, leaves = stored.pop("memory")
+            memory = jax.tree.unflatten(jax.tree.structure(pickle.loads(outline)), leaves)
+        except Exception:  # it is another release's, so the next step rebuilds it
+            memory, stored["_memory_tag"] = None, ""
+        x, value, search = stored["_iterate"][:3]
+        vars(self).update(stored, _iterate=Iterate(x, value, search, memory))
 
     @property
     def params(self) -> PyTree:

@@ -191,7 +191,9 @@ def test_with_another_tag_the_core_carries_over_and_the_memory_is_rebuilt(tmp_pa
 
 
 @pytest.mark.parametrize(
-    "stored", sorted((HERE / "stored").glob("minimize-*/*")), ids=lambda path: path.name
+    "stored",
+    sorted((HERE / "stored").glob("minimize-*/*")),
+    ids=lambda path: path.parent.name + path.name,
 )
 def test_stored_checkpoints_open(stored, tmp_path):
     """They stand for users' files, so they are never written again."""
