@@ -9,7 +9,9 @@ import pickletools
 from pathlib import Path
 
 import chex
+import flax.serialization
 import jax
+import networks
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
@@ -95,3 +97,34 @@ def test_opens_the_state_of_release_0_1():
     }
     assert np.all(optax.tree.get(state, "trace") < 0)
     assert error(advance(OPT, *jax.device_put((x, state), jax.devices()[0]))[0]) < 1e-3
+
+
+# What was saved after the first 200 steps of `networks.train`.
+MIDWAY = {
+    "adam_600": sls.adam_linesearch(600),
+    "soap_600": sls.soap_linesearch(600),
+    "soap": sls.soap_linesearch(),
+    "clipped_adam": optax.chain(
+        optax.clip_by_global_norm(1.0), sls.adam_linesearch(weight_decay=1e-3)
+    ),
+    "fine_tuning_600": sls.adam_linesearch(600),
+    "accumulating": sls.accumulating_linesearch(),
+    "stochastic": sls.stochastic_linesearch(optax.adam(1.0)),
+}
+
+
+@pytest.mark.parametrize("name", MIDWAY)
+def test_a_network_saved_midway_by_pickle_orbax_or_flax_goes_on(name):
+    opt, path = MIDWAY[name], STORED / "optimizers-489b8d5" / name
+    saved = pickle.loads(path.with_suffix(".pickle").read_bytes())
+    target = jax.device_put((networks.START, opt.init(networks.START)))
+    with ocp.StandardCheckpointer() as checkpointer:
+        chex.assert_trees_all_equal(saved, checkpointer.restore(path, target))
+    packed = path.with_suffix(".msgpack").read_bytes()
+    chex.assert_trees_all_equal(saved, flax.serialization.from_bytes(target, packed))
+
+    step, (params, state) = sls.make_step(networks.loss, opt), saved
+    for rows in networks.ROWS[200:]:
+        params, state, _ = step(params, state, networks.X[rows], networks.Y[rows])
+    assert networks.error(params, state) < 0.8 * networks.error(*saved)
+    assert not sls.diagnose(state).problems
