@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from sls_jax._core import optional_imports, trees
 from sls_jax._core.types import PyTree
 from sls_jax._training.averaging import eval_params
+from sls_jax._training.make_step import searched_update
 
 with optional_imports.needed("numpyro", "numpyro"):
     from numpyro.optim import _NumPyroOptim  # SVI accepts only its instances
@@ -30,11 +32,11 @@ def optimizer(opt: optax.GradientTransformation) -> Any:
     """
     if not isinstance(opt, optax.GradientTransformation):
         raise TypeError(f"Pass an optax optimizer, such as sls.adam_linesearch(), not {opt!r}.")
-    return _Optimizer(optax.with_extra_args_support(opt))
+    return _Optimizer(opt)
 
 
 class _Optimizer(_NumPyroOptim):
-    def __init__(self, opt: optax.GradientTransformationExtraArgs) -> None:
+    def __init__(self, opt: optax.GradientTransformation) -> None:
         def init(params: PyTree) -> tuple[PyTree, optax.OptState]:
             return params, opt.init(params)
 
@@ -47,17 +49,28 @@ class _Optimizer(_NumPyroOptim):
     def eval_and_update(
         self, fn: Callable[[PyTree], tuple], state: Any, forward_mode_differentiation: bool = False
     ) -> tuple[tuple[jax.Array, PyTree], _State]:
+        output, _, state = self._step(fn, state, forward_mode_differentiation)
+        return output, state
+
+    def eval_and_stable_update(
+        self, fn: Callable[[PyTree], tuple], state: Any, forward_mode_differentiation: bool = False
+    ) -> tuple[tuple[jax.Array, PyTree], _State]:
+        """As in NumPyro, a loss or gradient that is not finite gives NaN and changes nothing."""
+        (value, mutable), grad, advanced = self._step(fn, state, forward_mode_differentiation)
+        finite = trees.all_finite((value, grad))
+        return (jnp.where(finite, value, jnp.nan), mutable), trees.select(finite, advanced, state)
+
+    def _step(
+        self, fn: Callable[[PyTree], tuple], state: Any, forward: bool
+    ) -> tuple[tuple[jax.Array, PyTree], PyTree, _State]:
         count, (params, opt_state) = state
 
         def with_output(point: PyTree) -> tuple[jax.Array, tuple]:
             output = fn(point)
             return output[0], output
 
-        differentiate = jax.jacfwd if forward_mode_differentiation else jax.grad
-        grad, (value, mutable) = differentiate(with_output, has_aux=True)(params)
-        updates, opt_state = self._opt.update(
-            grad, opt_state, params, value=value, grad=grad, value_fn=fn, all_params=params
+        grad, output = (jax.jacfwd if forward else jax.grad)(with_output, has_aux=True)(params)
+        updates, opt_state = searched_update(
+            self._opt, opt_state, params, output[0], grad, lambda point: fn(point)[0]
         )
-        return (value, mutable), (count + 1, (trees.moved(params, updates), opt_state))
-
-    eval_and_stable_update = eval_and_update  # a line search skips what is not finite by itself
+        return output, grad, (count + 1, (trees.moved(params, updates), opt_state))

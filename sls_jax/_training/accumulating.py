@@ -13,10 +13,9 @@ import jax.numpy as jnp
 import optax
 
 from sls_jax._core import transition, trees
-from sls_jax._core.checks import require_count
 from sls_jax._core.transition import LinesearchState, Rule
 from sls_jax._core.types import PyTree, Scalar
-from sls_jax._training import batch_trial, gradients
+from sls_jax._training import batch_trial, gradients, options
 from sls_jax._training.trial_inputs import trained_part, trial_inputs
 
 _GROW, _SHRINK = 1.02, 1.1  # gentle, because the batch is proportional to α/δ²
@@ -110,12 +109,10 @@ def accumulating_linesearch(
         >>> print(abs(params - 3).max() < 0.2, state.batches_wanted > 10)
         True True
     """
-    # `inject_hyperparams` turns every number into an array, complex if the parameters are.
-    if not isinstance(max_batches, jax.Array):
-        require_count("max_batches", max_batches)
-    rule = Rule(
-        init_alpha.real, max_alpha.real, theta=batch_trial.THETA, gamma=_GROW, shrink=_SHRINK
-    ).checked()
+    options.require_count("max_batches", max_batches)
+    rule = options.checked_rule(
+        init_alpha, max_alpha, theta=batch_trial.THETA, gamma=_GROW, shrink=_SHRINK
+    )
     precondition = preconditioner or gradients.rms_preconditioner(_SECOND_MOMENT)
     mean = batch_trial.replica_mean(axis_name)
 
@@ -142,6 +139,7 @@ def accumulating_linesearch(
         updates, params, grad, value_fn = trained_part(
             state.ascent, updates, params, grad, value_fn
         )
+        state = state._replace(linesearch=options.within_cap(rule, state.linesearch))
         gradient, wide = gradients.widened(updates), gradients.widened(params)
         value, magnitude = mean(value), mean(gradients.mean_magnitude(gradient))
         gradient, unit = gradients.unitless(gradient, magnitude, state.gradient_unit)

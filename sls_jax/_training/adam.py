@@ -1,7 +1,6 @@
 """Adam and SOAP with no learning rate: the line search measures the step, and momentum takes it."""
 
 import math
-import numbers
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -10,10 +9,9 @@ import jax.numpy as jnp
 import optax
 
 from sls_jax._core import transition, trees
-from sls_jax._core.checks import require_count
-from sls_jax._core.transition import LinesearchState, Rule
+from sls_jax._core.transition import LinesearchState
 from sls_jax._core.types import PyTree, Scalar
-from sls_jax._training import averaging, batch_trial, gradients, rates
+from sls_jax._training import averaging, batch_trial, gradients, options, rates
 from sls_jax._training.soap import scale_by_soap
 from sls_jax._training.trial_inputs import trained_part, trial_inputs
 
@@ -49,7 +47,7 @@ class AdamLinesearchState(NamedTuple):
 def adam_linesearch(
     total_steps: int | None = None,
     *,
-    weight_decay: Scalar = 0.0,
+    weight_decay: options.Scheduled = 0.0,
     mask: PyTree | Callable[[PyTree], PyTree] | None = None,
     rate_scale: PyTree = 1.0,
     preconditioner: optax.GradientTransformation | None = None,
@@ -103,19 +101,15 @@ def adam_linesearch(
         >>> print(params.round(2))
         [3. 3.]
     """
-    # `inject_hyperparams` turns every number into an array, complex if the parameters are.
-    if not isinstance(total_steps, jax.Array | None):
-        require_count("total_steps", total_steps)
-    if not isinstance(trial_every, jax.Array):
-        require_count("trial_every", trial_every)
-    if not isinstance(weight_decay, jax.Array) and not 0 <= weight_decay < math.inf:
-        raise ValueError(f"weight_decay must be zero or positive, but it is {weight_decay!r}.")
+    if total_steps is not None:
+        options.require_count("total_steps", total_steps)
+    options.require_count("trial_every", trial_every)
+    options.require_factor("weight_decay", weight_decay)
     for factor in jax.tree.leaves(rate_scale):
-        if not (callable(factor) or isinstance(factor, jax.Array) or _is_factor(factor)):
-            raise ValueError(f"rate_scale must be zero or positive, but it holds {factor!r}.")
-    rule = Rule(
-        init_alpha.real, max_alpha.real, theta=batch_trial.THETA, gamma=_GROW, shrink=_SHRINK
-    ).checked()
+        options.require_factor("rate_scale", factor)
+    rule = options.checked_rule(
+        init_alpha, max_alpha, theta=batch_trial.THETA, gamma=_GROW, shrink=_SHRINK
+    )
     precondition = preconditioner or gradients.rms_preconditioner(_SECOND_MOMENT)
     momentum = optax.chain(optax.trace(_MOMENTUM, nesterov=True), optax.scale(1 - _MOMENTUM))
     mean = batch_trial.replica_mean(axis_name)
@@ -145,7 +139,10 @@ def adam_linesearch(
         gradient, unit = gradients.unitless(gradient, magnitude, state.gradient_unit)
         ascent, second_moment = precondition.update(gradient, state.preconditioner, wide)
 
-        step, search = optax.safe_increment(state.num_steps), state.linesearch
+        step, search = (
+            optax.safe_increment(state.num_steps),
+            options.within_cap(rule, state.linesearch),
+        )
         due = (step <= _EARLY_STEPS) | (step % trial_every == 0) | ~search.accepted
         due |= batch_trial.searching(search) | (search.streak >= _LONG_STREAK)
 
@@ -167,7 +164,8 @@ def adam_linesearch(
 
         velocity, first_moment = momentum.update(ascent, state.momentum)
         if isinstance(weight_decay, jax.Array) or weight_decay:
-            velocity = _decayed(velocity, wide, weight_decay.real, mask)
+            decay = options.at_step(weight_decay, state.num_steps)
+            velocity = _decayed(velocity, wide, decay, mask)
         unmeasured = jnp.zeros_like(state.pace.sizes)
         squares = trees.when(due, lambda: rates.mean_squares(params), unmeasured)
         scales = rates.scales(rate_scale, params, state.num_steps)
@@ -192,7 +190,7 @@ def adam_linesearch(
 def soap_linesearch(
     total_steps: int | None = None,
     *,
-    weight_decay: Scalar = 0.0,
+    weight_decay: options.Scheduled = 0.0,
     mask: PyTree | Callable[[PyTree], PyTree] | None = None,
     rate_scale: PyTree = 1.0,
     preconditioner: optax.GradientTransformation | None = None,
@@ -226,10 +224,6 @@ def soap_linesearch(
         trial_every=trial_every,
         axis_name=axis_name,
     )
-
-
-def _is_factor(number: Any) -> bool:
-    return isinstance(number, numbers.Real) and 0 <= float(number) < math.inf
 
 
 def _decayed(velocity: PyTree, params: PyTree, weight_decay: Scalar, mask: PyTree) -> PyTree:

@@ -1,7 +1,7 @@
 """A running average of the parameters that forgets at a rate set by its own age."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,26 +45,27 @@ def eval_params(opt_state: PyTree, params: PyTree) -> PyTree:
     """
     for average in trees.find(opt_state, AverageState):
         (count,) = jax.tree.leaves(average.num_averaged)  # flax nnx keeps each array in a box
-        try:
-            params = jax.tree.map(
-                functools.partial(_averaged, _weight(count)),
-                _unboxed(average, params),
-                params,
-                is_leaf=lambda node: isinstance(node, optax.MaskedNode | None),
-            )
-        except ValueError as error:
+        means, leaves = by_name(average.mean), by_name(params)
+        if not means.keys() <= leaves.keys():
             raise ValueError(
                 "The optimizer state holds an average of other parameters. Call "
                 "eval_params(opt_state, params) with a tree like the one given to opt.init."
-            ) from error
+            )
+        for name, mean in means.items():
+            if trees.is_inexact(param := leaves[name]):
+                # Runs that vmap or pmap has stacked have one count each.
+                weight = jnp.expand_dims(_weight(count), range(count.ndim, mean.ndim))
+                leaves[name] = _blend(weight, mean, param).astype(jnp.result_type(param))
+        params = jax.tree.unflatten(jax.tree.structure(params), leaves.values())
     return params
 
 
-def _unboxed(average: AverageState, params: PyTree) -> PyTree:
-    """The mean, in the boxes of `params` and not in those that `nnx.Optimizer` puts around it."""
-    if trees.is_array(average.num_averaged):
-        return average.mean
-    return jax.tree.unflatten(jax.tree.structure(params), jax.tree.leaves(average.mean))
+def by_name(tree: PyTree) -> dict[str, Any]:
+    """The leaves, under paths that are the same with flax nnx's boxes and without them."""
+    return {
+        jax.tree_util.keystr(path).removesuffix(".value"): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
 
 
 def _weight(num_averaged: jax.Array) -> jax.Array:
@@ -77,9 +78,3 @@ def _blend(weight: jax.Array, mean: jax.Array, param: jax.Array) -> jax.Array:
         return mean
     # As a difference, so that a frozen parameter keeps its value exactly.
     return mean + weight * (jnp.asarray(param, mean.dtype) - mean)
-
-
-def _averaged(weight: jax.Array, mean: jax.Array, param: PyTree) -> PyTree:
-    if isinstance(mean, optax.MaskedNode | None) or not trees.is_inexact(param):
-        return param
-    return _blend(weight, mean, param).astype(jnp.result_type(param))

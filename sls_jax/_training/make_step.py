@@ -16,7 +16,7 @@ from sls_jax._core.checks import require_count
 from sls_jax._core.transition import LinesearchState
 from sls_jax._core.types import PyTree
 from sls_jax._training.diagnose import MULTI_STEPS, under_multi_steps
-from sls_jax._training.trial_inputs import scalar_loss
+from sls_jax._training.trial_inputs import ValueFn, scalar_loss
 
 
 class StepInfo(NamedTuple):
@@ -96,12 +96,9 @@ def make_step(
 
         grad, info = jax.grad(with_info, has_aux=True, allow_int=True)(params)
         grad = optax.tree.conj(trees.without_float0(grad))
-        extra = {"value": info.value, "grad": grad, "value_fn": lambda point: with_info(point)[0]}
-        if trees.find(opt_state, LinesearchState):
-            update = functools.partial(opt.update, all_params=params)
-        else:  # optax's own searches refuse other keywords, and plain optimizers refuse all
-            update = optax.with_extra_args_support(opt).update
-        updates, opt_state = update(grad, opt_state, params, **extra)
+        updates, opt_state = searched_update(
+            opt, opt_state, params, info.value, grad, lambda point: with_info(point)[0]
+        )
         if info.state is not None:
             info = info._replace(state=_finite_state(info, keywords["state"]))
         return trees.moved(params, updates), opt_state, info
@@ -118,6 +115,20 @@ def make_step(
         return compiled(params, opt_state, batch, keywords)
 
     return step
+
+
+def searched_update(
+    opt: optax.GradientTransformation,
+    opt_state: optax.OptState,
+    params: PyTree,
+    value: jax.Array,
+    grad: PyTree,
+    value_fn: ValueFn,
+) -> tuple[PyTree, optax.OptState]:
+    """`opt.update` with the keywords that it takes. optax's own searches refuse `all_params`."""
+    ours = {"all_params": params} if trees.find(opt_state, LinesearchState) else {}
+    update = optax.with_extra_args_support(opt).update
+    return update(grad, opt_state, params, value=value, grad=grad, value_fn=value_fn, **ours)
 
 
 def _evaluate(

@@ -16,7 +16,7 @@ import optax
 from sls_jax._core import trees
 from sls_jax._core.transition import LinesearchState
 from sls_jax._core.types import PyTree
-from sls_jax._training import gradients, matrices
+from sls_jax._training import gradients, matrices, options
 
 _USUAL_GAIN = 10.0  # 1 / (1 − momentum): each gradient then moves the parameters by α in a step
 _LEAST_GAIN, _MOST_GAIN = 1.5, 100.0  # so that α prevails where the sizes mislead
@@ -101,7 +101,7 @@ def mean_squares(params: PyTree) -> jax.Array:
 
 def scales(rate_scale: PyTree, params: PyTree, count: jax.Array) -> jax.Array:
     """The user's factor for each leaf, after `count` steps."""
-    factors = jax.tree.map(lambda f: jnp.real(f(count) if callable(f) else f), rate_scale)
+    factors = jax.tree.map(lambda f: options.at_step(f, count), rate_scale)
     try:
         leaves = jax.tree.leaves(jax.tree.broadcast(factors, params))
     except ValueError as error:

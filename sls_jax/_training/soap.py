@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import optax
 
 from sls_jax._core import trees
-from sls_jax._core.checks import require_between, require_count
+from sls_jax._core.checks import require_between
 from sls_jax._core.types import PyTree
+from sls_jax._training import options
 from sls_jax._training.matrices import matrix_shape
 
 _TABLE = 4  # a side over so many times the other lists tokens or pixels; rotating it overfits
@@ -70,22 +71,26 @@ def scale_by_soap(
     References:
         Vyas et al., SOAP: Improving and Stabilizing Shampoo using Adam, arXiv:2409.11321.
     """
+    decay = decay.real
     require_between("decay", decay, 0, 1)
-    require_count("max_block", max_block)
-    require_count("refresh_every", refresh_every)
+    options.require_count("max_block", max_block)
+    options.require_count("refresh_every", refresh_every)
 
     def identities(side: int, leaf: jax.Array) -> jax.Array:
         shape = matrix_shape(jnp.shape(leaf))
         length, other = shape[side], shape[1 - side]
         is_matrix = min(shape) > 0 and jnp.ndim(leaf) > 1 and not jnp.iscomplexobj(leaf)
-        is_table = jnp.ndim(leaf) == 2 and length > max(max_block, _TABLE * other)
-        limit = max_block if is_matrix and not is_table else 1
+        is_table = jnp.ndim(leaf) == 2 and length > max(int(max_block), _TABLE * other)
+        limit = int(max_block) if is_matrix and not is_table else 1
         block = max(size for size in range(1, limit + 1) if length % size == 0)
         count = length // block if block > 1 else 1
         return jnp.tile(jnp.eye(block, dtype=trees.scalar_dtype(leaf)), (count, 1, 1))
 
     def init(params: PyTree) -> SoapState:
-        bases = [jax.tree.map(functools.partial(identities, side), params) for side in (0, 1)]
+        if isinstance(max_block, jax.core.Tracer):
+            raise TypeError("max_block sets shapes. List it in inject_hyperparams' static_args.")
+        plain = jax.tree.map(_without_sharding_names, params, is_leaf=_is_box)
+        bases = [jax.tree.map(functools.partial(identities, side), plain) for side in (0, 1)]
         nu = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, trees.scalar_dtype(leaf)), params)
         return SoapState(jnp.zeros((), jnp.int32), nu, *bases, *optax.tree.zeros_like(bases))
 
@@ -95,8 +100,7 @@ def scale_by_soap(
         count = optax.safe_increment(state.num_updates)
         weight = (1 - decay) / (1 - decay ** count.astype(jnp.float32))  # corrects the bias
         gradients = jax.tree.leaves(updates)
-        structure: Any = jax.tree.structure(updates)
-        leaves = map(_Leaf, *map(structure.flatten_up_to, state[1:]))
+        leaves = map(_Leaf, *map(jax.tree.leaves, state[1:]))
         results = [
             _on_any_mesh(_preconditioned, (gradient, leaf), gradient, leaf, weight)
             for gradient, leaf in zip(gradients, leaves, strict=True)
@@ -104,10 +108,25 @@ def scale_by_soap(
         stale = [leaf for _, leaf in results]
         due = (count <= refresh_every) | (count % refresh_every == 0)
         fresh = trees.when(due, lambda: [_on_any_mesh(_refreshed, x, x) for x in stale], stale)
-        fields = (structure.unflatten([x[at] for x in fresh]) for at in range(len(_Leaf._fields)))
-        return structure.unflatten([ascent for ascent, _ in results]), SoapState(count, *fields)
+        fields = (_like(old, [x[at] for x in fresh]) for at, old in enumerate(state[1:]))
+        return _like(updates, [ascent for ascent, _ in results]), SoapState(count, *fields)
 
     return optax.GradientTransformation(init, update)
+
+
+def _like(tree: PyTree, leaves: list[jax.Array]) -> PyTree:
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
+def _is_box(node: Any) -> bool:
+    return hasattr(type(node), "get_metadata") or hasattr(type(node), "get_partition_spec")
+
+
+def _without_sharding_names(node: Any) -> Any:
+    """flax keeps a parameter in a box that names how its axes are split. A basis has other axes."""
+    if hasattr(type(node), "get_metadata"):  # nnx
+        return type(node)(*jax.tree.leaves(node, is_leaf=lambda inner: inner is not node))
+    return node.replace(names=()) if _is_box(node) else node
 
 
 def _on_any_mesh(function: Callable, like: PyTree, *arguments: PyTree) -> PyTree:

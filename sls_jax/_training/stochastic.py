@@ -11,6 +11,7 @@ import optax
 from sls_jax._core import trees
 from sls_jax._core.transition import LinesearchState
 from sls_jax._core.types import PyTree, Scalar
+from sls_jax._training import options
 from sls_jax._training.transformation import scale_by_stochastic_linesearch
 from sls_jax._training.trial_inputs import penalised, trial_inputs, with_decay
 
@@ -30,7 +31,7 @@ def stochastic_linesearch(
     *,
     accelerate: bool = True,
     gradient_fallback: bool = False,
-    weight_decay: Scalar | None = None,
+    weight_decay: options.Scheduled | None = None,
     axis_name: Hashable | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`direction` followed by `scale_by_stochastic_linesearch`, which takes the other arguments.
@@ -42,7 +43,8 @@ def stochastic_linesearch(
     Args:
         direction: Turns gradients into a negated descent direction. By default `optax.sgd(1.0)`.
         weight_decay: Minimise the loss plus ½·weight_decay·‖params‖². The direction receives the
-            gradient of that sum, so it must add no decay of its own.
+            gradient of that sum, so it must add no decay of its own. It may be a schedule. Arrays
+            that are frozen earlier in the chain do not decay.
 
     Examples:
         >>> import jax.numpy as jnp, sls_jax as sls
@@ -73,10 +75,13 @@ def stochastic_linesearch(
         updates: PyTree, state: StochasticLinesearchState, params: PyTree = None, **keywords: Any
     ) -> tuple[PyTree, StochasticLinesearchState]:
         value, grad, value_fn = trial_inputs(params, keywords)
-        updates = trees.without_float0(updates)
         if weight_decay is not None:
-            value, grad, value_fn = penalised(weight_decay.real, params, value, grad, value_fn)
-            updates = with_decay(updates, params, weight_decay.real)
+            count = state.linesearch.num_trials + state.linesearch.num_skipped
+            decay = options.at_step(weight_decay, count)
+            free = jax.tree.map(_unless_frozen, updates, grad, params, is_leaf=trees.is_none)
+            updates = with_decay(updates, free, decay)
+            value, grad, value_fn = penalised(decay, params, value, grad, value_fn)
+        updates = trees.without_float0(updates)
         finite = trees.all_finite((value, updates))
 
         resolved = keywords | {"value": value, "grad": grad, "value_fn": value_fn}
@@ -91,6 +96,13 @@ def stochastic_linesearch(
         return updates, StochasticLinesearchState(kept, linesearch)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _unless_frozen(update: jax.Array | None, grad: jax.Array, param: jax.Array) -> jax.Array:
+    """The parameter, with zeros where an earlier link of the chain has zeroed its gradient."""
+    if update is None or update is grad or not trees.is_inexact(param):
+        return param
+    return jnp.where((update != 0) | ((grad == 0) & jnp.any(update != 0)), param, 0)
 
 
 def _next_direction_state(

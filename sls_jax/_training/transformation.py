@@ -12,9 +12,9 @@ import optax
 from jax import lax
 
 from sls_jax._core import transition, trees
-from sls_jax._core.checks import require_between
-from sls_jax._core.transition import LinesearchState, Rule
+from sls_jax._core.transition import LinesearchState
 from sls_jax._core.types import PyTree, Scalar
+from sls_jax._training import options
 from sls_jax._training.trial_inputs import ValueFn, penalised, trial_inputs, unresolved
 
 
@@ -27,7 +27,7 @@ def scale_by_stochastic_linesearch(
     *,
     accelerate: bool = False,
     gradient_fallback: bool = False,
-    weight_decay: Scalar | None = None,
+    weight_decay: options.Scheduled | None = None,
     axis_name: Hashable | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Scale a descent direction by α if one trial decreases the loss enough, and by zero if not.
@@ -70,13 +70,11 @@ def scale_by_stochastic_linesearch(
         Paquette and Scheinberg, A Stochastic Line Search Method with Convergence Rate Analysis,
         arXiv:1807.07994.
     """
-    # `inject_hyperparams` casts every number to the dtype of the parameters, complex or not.
-    *constants, weight_decay = jax.tree.map(
-        lambda number: number.real, (init_alpha, max_alpha, init_delta, theta, gamma, weight_decay)
+    rule = options.checked_rule(
+        init_alpha, max_alpha, init_delta, theta, gamma, accelerate=accelerate
     )
-    rule = Rule(*constants)._replace(accelerate=accelerate).checked()
-    if weight_decay is not None and not isinstance(weight_decay, jax.Array) and weight_decay != 0:
-        require_between("weight_decay", weight_decay, 0)
+    if weight_decay is not None:
+        options.require_factor("weight_decay", weight_decay)
 
     def average(scalar: jax.Array) -> jax.Array:
         return scalar if axis_name is None else lax.pmean(scalar, axis_name)
@@ -96,8 +94,10 @@ def scale_by_stochastic_linesearch(
         updates: PyTree, state: LinesearchState, params: PyTree = None, **keywords: Any
     ) -> tuple[PyTree, LinesearchState]:
         value, grad, value_fn = trial_inputs(params, keywords)
+        state = options.within_cap(rule, state)
         if weight_decay is not None:
-            value, grad, value_fn = penalised(weight_decay, params, value, grad, value_fn)
+            decay = options.at_step(weight_decay, state.num_trials + state.num_skipped)
+            value, grad, value_fn = penalised(decay, params, value, grad, value_fn)
         value = average(value)
         slope, descends = slope_of(updates, grad)
         if gradient_fallback:
@@ -160,9 +160,9 @@ def scaled(alpha: jax.Array, direction: PyTree, params: PyTree) -> PyTree:
 
 
 def _rescaled_slope(direction: PyTree, grad: PyTree) -> jax.Array:
-    """A multiple of the slope that does not underflow. NaN if the direction is zero."""
+    """A multiple of the slope that does not underflow. Zero if the direction is."""
     sizes = [jnp.max(abs(trees.widen(d)), initial=0) for d in trees.inexact_leaves(direction)]
-    largest = functools.reduce(jnp.maximum, sizes, jnp.float32(0))
+    largest = functools.reduce(jnp.maximum, sizes, jnp.finfo(jnp.float32).tiny)
     unit = jax.tree.map(lambda d: trees.widen(d) / largest if trees.is_inexact(d) else d, direction)
     return trees.inner(unit, grad)
 

@@ -85,6 +85,13 @@ def test_eval_params_is_params_when_nothing_is_averaged():
         assert sls.eval_params(opt.init(START), START) is START
 
 
+@pytest.mark.parametrize("runs", [3, 32])  # 32 is also the length of each array's last axis
+def test_eval_params_of_stacked_runs_is_that_of_each(runs):
+    stacked = at(varied(False), slice(0, 10 * runs, 10))
+    found = sls.eval_params(stacked[1], stacked[0])
+    chex.assert_trees_all_close(at(found, 2), sls.eval_params(*at(stacked, 2)[::-1]))
+
+
 def test_eval_params_refuses_another_tree():
     with pytest.raises(ValueError, match="average of other parameters"):
         sls.eval_params(sls.adam_linesearch().init(START), {"params": START})

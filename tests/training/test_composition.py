@@ -84,6 +84,18 @@ def test_a_schedule_can_cap_alpha():
     assert sls.linesearch_state(state).alpha == pytest.approx(0.01)
 
 
+@pytest.mark.parametrize(
+    "factory", [sls.stochastic_linesearch, sls.adam_linesearch, sls.accumulating_linesearch]
+)
+def test_alpha_follows_a_cap_that_warms_up_from_zero(factory):
+    opt = optax.inject_hyperparams(factory)(max_alpha=optax.linear_schedule(0.0, 1.0, 5, 2))
+    step, x, state = sls.make_step(quadratic, opt), START, opt.init(START)
+    for count in range(60):
+        x, state, _ = step(x, state)
+        assert count > 2 or abs(x).max() < 1e-20
+    assert error(x) < 0.7
+
+
 def test_apply_if_finite_hides_a_nan_batch():
     opt = optax.apply_if_finite(bare(optax.adam(1.0)), 3)
     x, state = run(opt, lambda x, i: quadratic(x) * jnp.where(i == 3, jnp.nan, 1), START, 400)
@@ -130,6 +142,23 @@ def test_a_rejection_rewinds_lbfgs_but_not_adam():
 def test_weight_decay_reaches_the_ridge_solution(opt):
     assert error(run(opt, fixed, START, 100)[0], CURVATURES / (CURVATURES + 2)) < 1e-5
     sls.check_step(opt, START + 2, value_fn=quadratic)
+
+
+def test_frozen_arrays_do_not_decay_but_those_that_the_loss_ignores_do():
+    opt = optax.chain(optax.freeze([True, False, False]), sls.stochastic_linesearch(weight_decay=2))
+    # The gradient of the frozen array is zero at first, as behind a head of zeros.
+    start = [START + 1, START, START + 1]
+    frozen, free, ignored = run(opt, lambda p, _: quadratic(p[0] * p[1]), start, 100)[0]
+    np.testing.assert_array_equal(frozen, 1)
+    assert error(free, CURVATURES / (CURVATURES + 2)) < 1e-4 and error(ignored, 0) < 1e-4
+
+
+@pytest.mark.parametrize("factory", [sls.stochastic_linesearch, sls.adam_linesearch])
+def test_weight_decay_follows_a_schedule(factory):
+    opt = factory(weight_decay=lambda count: jnp.where(count < 150, 2.0, 0.0))
+    advance = jax.jit(lambda x, state: run(opt, fixed, x, 150, state))
+    x, state = advance(START, opt.init(START))
+    assert error(x) > 0.2 and error(advance(x, state)[0]) < 0.05
 
 
 def test_decay_that_the_search_is_not_told_of_is_named():

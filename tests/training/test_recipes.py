@@ -78,6 +78,18 @@ def test_nnx_with_make_step(page):
     assert nnx.merge(graph, params, info.state).layers[3].rngs.count[...] == 301
 
 
+@needs_nnx
+def test_soap_on_the_partitioned_weights_of_an_nnx_model_and_the_average_of_that_group():
+    opt = optax.partition(
+        {2: sls.soap_linesearch(), 1: optax.sgd(0.1)}, lambda p: jax.tree.map(jnp.ndim, p)
+    )
+    with jax.set_mesh(jax.make_mesh((2,), ("model",), axis_types=(jax.sharding.AxisType.Auto,))):
+        split = nnx.with_partitioning(nnx.initializers.ones, ("model", None))
+        model = nnx.Linear(4, 4, kernel_init=split, rngs=nnx.Rngs(0))
+        optimizer, params = nnx.Optimizer(model, opt, wrt=nnx.Param), nnx.state(model, nnx.Param)
+        chex.assert_trees_all_equal(sls.eval_params(optimizer.opt_state, params), params)
+
+
 def test_keras(page):
     assert unexplained(page.keras_model(page.x)[:, 0], page.y) < 0.05
     assert page.history["loss"][-1] < page.history["loss"][0] / 10
@@ -163,6 +175,21 @@ def test_numpyro_in_forward_mode_with_the_average_and_stable_updates(page):
     assert not problems(result.state)
     with pytest.raises(TypeError, match="Pass an optax optimizer"):
         sls_jax.numpyro.optimizer(sls.adam_linesearch)
+
+
+@pytest.mark.parametrize("opt", [optax.adam(0.3), optax.lbfgs(), sls.adam_linesearch()])
+def test_stable_update_forgets_a_bad_batch_with_any_optimizer(opt):
+    def model(y):
+        numpyro.factor("fit", -((numpyro.param("mean", 1.0) - y) ** 2))
+
+    svi = SVI(model, lambda y: None, sls_jax.numpyro.optimizer(opt), Trace_ELBO())
+    state, update = svi.init(jax.random.key(0), 3.0), jax.jit(svi.stable_update)
+    for _ in range(200):
+        state, _ = update(state, 3.0)
+    assert svi.get_params(state)["mean"] == pytest.approx(3, abs=0.01)
+    after, value = update(state, np.inf)
+    chex.assert_trees_all_equal(after.optim_state, state.optim_state)
+    assert np.isnan(value)
 
 
 def test_plain_svi_says_what_to_do(page):

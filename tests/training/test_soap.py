@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import linen
 from jax import export
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -122,6 +123,23 @@ def test_every_product_is_exact_on_any_platform_and_types_are_unchanged(x64):
     assert products and all("HIGHEST, HIGHEST" in product for product in products)
     after = exported.out_tree.unflatten(exported.out_avals)[:2]
     chex.assert_trees_all_equal_shapes_and_dtypes(after, (params, state))
+
+
+def test_every_number_can_be_injected():
+    injected = optax.inject_hyperparams(sls.scale_by_soap)(max_block=4)
+    found, expected = (
+        jax.jit(opt.update)(TARGET, opt.init(START))[0]
+        for opt in (injected, sls.scale_by_soap(max_block=4))
+    )
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
+    with pytest.raises(TypeError, match="static_args"):
+        jax.jit(injected.init)(START)
+
+
+def test_the_bases_do_not_inherit_the_names_of_a_parameters_axes():
+    state = sls.scale_by_soap().init(linen.Partitioned(START, ("model", None)))
+    specs = linen.get_partition_spec(state)
+    assert specs.nu == P("model", None) and specs.row_basis == specs.column_covariance == P()
 
 
 @pytest.mark.parametrize("option", [{"decay": 1.0}, {"max_block": 0}, {"refresh_every": 0.5}])
