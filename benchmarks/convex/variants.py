@@ -3,8 +3,8 @@
 import numpy as np
 
 from benchmarks.convex.measure import KEYS, TARGET, geometric_mean, print_table, trace
+from sls_jax._curvature.preconditioner import Shape
 from sls_jax.methods import Auto
-from sls_jax.methods._auto.preconditioner import Shape
 
 BUDGET = 100
 

@@ -10,14 +10,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from sls_jax._curvature import sketch
+from sls_jax._curvature.preconditioner import Shape
+from sls_jax._curvature.quasi_newton import Curvature
+from sls_jax._curvature.sketch import Sketch
 from sls_jax._objective import estimates
 from sls_jax._objective.estimates import Moments
 from sls_jax._objective.mean_loss import Objective, Sample
 from sls_jax._objective.sources import Chunk, static
-from sls_jax.methods._auto import sketch
-from sls_jax.methods._auto.curvature import Curvature
-from sls_jax.methods._auto.preconditioner import Shape
-from sls_jax.methods._auto.sketch import Sketch
 
 # The passes that a method works before each renewal of P. The Hessian changes fastest early on, and
 # the damping needs about a dozen renewals to find its level.

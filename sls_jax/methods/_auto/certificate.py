@@ -8,10 +8,10 @@ import numpy as np
 from sls_jax._core import transition
 from sls_jax._core.backend import cond, namespace, with_row
 from sls_jax._core.result import Status
+from sls_jax._curvature.preconditioner import Preconditioner
+from sls_jax._curvature.quasi_newton import Outlook
+from sls_jax._curvature.sketch import Sketch
 from sls_jax.methods._auto import probes, saddle
-from sls_jax.methods._auto.curvature import Outlook
-from sls_jax.methods._auto.preconditioner import Preconditioner
-from sls_jax.methods._auto.sketch import Sketch
 from sls_jax.methods._base import Findings
 from sls_jax.methods._stopping import tolerated_gap
 

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from sls_jax._core.backend import namespace
+from sls_jax._curvature.quasi_newton import Curvature
 from sls_jax._objective.mean_loss import Objective, Sample
 from sls_jax.methods._auto import probes
 from sls_jax.methods._auto.certificate import Certificate, Tally
-from sls_jax.methods._auto.curvature import Curvature
 from sls_jax.methods._auto.trial import LEAST_EXAMPLES
 
 _GROWTH = 4  # which halves the sampling error

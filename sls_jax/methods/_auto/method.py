@@ -9,14 +9,15 @@ import numpy as np
 from sls_jax._core import transition
 from sls_jax._core.backend import namespace
 from sls_jax._core.checks import require_between
+from sls_jax._curvature import sketch
+from sls_jax._curvature.preconditioner import Shape
+from sls_jax._curvature.quasi_newton import Curvature
 from sls_jax._objective.chunks import Chunking, rounded_up
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Objective, Sample
-from sls_jax.methods._auto import sketch, trial
-from sls_jax.methods._auto.curvature import Curvature
+from sls_jax.methods._auto import trial
 from sls_jax.methods._auto.memory import Memory, next_size
 from sls_jax.methods._auto.move import Mover
-from sls_jax.methods._auto.preconditioner import Shape
 from sls_jax.methods._base import Findings, Iterate, Method, Move
 
 _COPIES = 8  # of the sketch, or of the pairs' steps, that can be alive at once

@@ -17,12 +17,12 @@ import jax
 from sls_jax._core import transition
 from sls_jax._core.backend import cond, namespace, select
 from sls_jax._core.result import Status
+from sls_jax._curvature.preconditioner import Shape
+from sls_jax._curvature.sketch import Sketch, norm, sweep
 from sls_jax._objective.constraints import Face
 from sls_jax._objective.mean_loss import Objective, Sample
 from sls_jax.methods._auto.certificate import CAUTION, Candidate, Certificate, Tally, blurred
 from sls_jax.methods._auto.memory import Memory, Origin, Purpose, next_size
-from sls_jax.methods._auto.preconditioner import Shape
-from sls_jax.methods._auto.sketch import Sketch, norm, sweep
 from sls_jax.methods._auto.trial import KEPT, RULE, Trial, Verdict, judge
 from sls_jax.methods._base import Iterate, Move
 

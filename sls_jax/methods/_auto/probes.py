@@ -21,10 +21,10 @@ import jax
 import numpy as np
 
 from sls_jax._core.backend import namespace
+from sls_jax._curvature.preconditioner import Preconditioner
+from sls_jax._curvature.sketch import Sketch, norm
 from sls_jax.methods._auto.collinear import Spectrum, twins
-from sls_jax.methods._auto.preconditioner import Preconditioner
 from sls_jax.methods._auto.saddle import arbitrary
-from sls_jax.methods._auto.sketch import Sketch, norm
 
 COUNT = 8
 TWINS, COLLINEAR, OPPOSED, DIAGONAL, ONWARDS, ASIDE, UNUSED, TIED = range(COUNT)

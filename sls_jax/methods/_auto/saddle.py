@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from sls_jax._core.backend import namespace
+from sls_jax._curvature.sketch import Sketch, norm
 from sls_jax._objective.chunks import scramble
-from sls_jax.methods._auto.sketch import Sketch, norm
 
 _NEAR = 0.1  # of the glance's step, so that the curvature is that of the point itself
 _AGREED = 10  # times its spread over examples: such a slope is a penalty's, and theirs is nothing

@@ -6,10 +6,10 @@ import jax
 import numpy as np
 
 from sls_jax._core.backend import cond, namespace, select, while_loop
+from sls_jax._curvature.lbfgs import Pairs
+from sls_jax._curvature.preconditioner import Preconditioner, Shape
+from sls_jax._curvature.sketch import Sketch
 from sls_jax._objective.constraints import Face
-from sls_jax.methods._auto.preconditioner import Preconditioner, Shape
-from sls_jax.methods._auto.sketch import Sketch
-from sls_jax.methods._lbfgs import Pairs
 
 _MAX_STALE = 8  # moves between factorisations of a low-rank preconditioner
 _PRODUCTS_PER_EXAMPLE = 4  # a factorisation's row products cost as much as so few evaluations

@@ -1,0 +1,5 @@
+"""The curvature of a loss: measured by Hessian products, or modelled from gradients.
+
+`hessian.py` has the one product, and `dense.py` and `krylov.py` solve Newton's equations with it.
+`quasi_newton.py` is the cheap model: L-BFGS pairs on a preconditioner that a sketch gives.
+"""
