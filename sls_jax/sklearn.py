@@ -42,11 +42,6 @@ class _LinearModel(BaseEstimator):
         tags.input_tags.sparse = True
         return tags
 
-    def __sklearn_clone__(self) -> Self:
-        clone = super().__sklearn_clone__()
-        clone.loss = self.loss  # a deep copy of a `functools.partial` would compile again
-        return clone
-
     def _fit(
         self,
         default_loss: models.ScoreLoss,

@@ -87,7 +87,7 @@ def fit(
 
 @dataclasses.dataclass(frozen=True)
 class _Penalised:
-    """The loss of one row. Equal instances share their compiled code."""
+    """The loss of one row."""
 
     loss: ScoreLoss
 

@@ -98,7 +98,7 @@ def _vector(
     def over(value: Any, subtree: PyTree) -> PyTree:
         return jax.tree.map(lambda like: spread(value, like), subtree)
 
-    shapes = layout.structure.unflatten(layout.leaves)
+    shapes = layout.like
     try:
         if isinstance(shapes, jax.ShapeDtypeStruct):  # a list then stands for an array
             return layout.flatten(spread(prefix, shapes))

@@ -31,7 +31,9 @@ def traces_in_float64(loss: Loss, params: PyTree, data: PyTree, args: tuple[Any,
     if not precision.has_float64():
         return False
     try:
-        jax.make_jaxpr(loss)(_widened(params), _widened(user_data.example_of(data)), *args)
+        jax.make_jaxpr(lambda *x: loss(*x))(
+            _widened(params), _widened(user_data.example_of(data)), *args
+        )
     except TypeError:
         return False
     return True
@@ -54,11 +56,12 @@ class Sweeps:
         example, layout = user_data.example_of(data), Layout.of(params)
         if wide:
             example, layout = _widened(example), Layout(layout.structure, _widened(layout.leaves))
-        affordable = loss_checks.affordable_rows(loss, layout, example, args)
+        loss, values, jaxpr = loss_checks.traced(loss, layout.like, example, args)
+        affordable = loss_checks.affordable_rows(jaxpr, layout.like, example)
         affordable //= min(DIRECTIONS, layout.size)
         whole = 2 ** (user_data.length(data) - 1).bit_length()
         rows = max(1, min(affordable, _MAX_ENTRIES // layout.size, _MAX_ROWS, whole))
-        return cls(loss, layout, data, example, jax.device_put(args), rows)
+        return cls(loss, layout, data, example, jax.device_put((*args, values)), rows)
 
     @property
     def eps(self) -> float:

@@ -43,6 +43,11 @@ class Layout:
         return trees.scalar_dtype(self.leaves)
 
     @property
+    def like(self) -> PyTree:
+        """The parameters' tree, with a `ShapeDtypeStruct` for each array."""
+        return self.structure.unflatten(self.leaves)
+
+    @property
     def shapes(self) -> list[tuple[int, ...]]:
         """The shape of each leaf's real numbers: a complex leaf has a first axis of two."""
         return [(2, *p.shape) if p.dtype.kind == "c" else p.shape for p in self.leaves]

@@ -8,36 +8,45 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Var
 
+from sls_jax._core import trees
 from sls_jax._core.types import PyTree
-from sls_jax._objective.flatten import Layout
+from sls_jax._objective import tracing
 from sls_jax._objective.mean_loss import Loss
 
 _CHUNK_BYTES = 2**28
 
 
-def affordable_rows(loss: Loss, layout: Layout, example: PyTree, args: tuple[Any, ...]) -> int:
+def traced(loss: Loss, params: PyTree, example: PyTree, args: tuple[Any, ...]) -> tracing.Traced:
+    """The loss as it is now. Call its program as `program(params, example, *args, values)`."""
+
+    def checked(*arguments: Any) -> jax.Array:
+        try:
+            value = loss(*arguments)
+        except TypeError as error:
+            if "string indexing" not in str(error):
+                raise
+            raise TypeError(
+                f"The loss looks up a name in an array ({error}). A data frame's rows reach the "
+                "loss as plain arrays. To use its columns by name, pass dict(frame) as the data."
+            ) from error
+        if not trees.is_array(value) or jnp.shape(value) != ():
+            shapes = jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", value)
+            raise ValueError(
+                f"loss(params, example) must return a scalar, but it returned {shapes}. It is "
+                "given one example, not a batch. Sum over any other axes, and return nothing else."
+            )
+        if not jnp.issubdtype(jnp.result_type(value), jnp.floating):
+            raise TypeError(f"The loss must be real floating point, not {jnp.result_type(value)}.")
+        return value
+
+    return tracing.hoisted(checked, params, example, *args)
+
+
+def affordable_rows(closed: Any, params: PyTree, example: PyTree) -> int:
     """How many examples fit in a chunk, judging by the arrays that the loss makes from each."""
-    params = layout.structure.unflatten(layout.leaves)
-    try:
-        # JAX remembers this trace for as long as the loss lives, and no longer.
-        traced, value = jax.make_jaxpr(loss, return_shape=True)(params, example, *args)
-    except TypeError as error:
-        if "string indexing" not in str(error):
-            raise
-        raise TypeError(
-            f"The loss looks up a name in an array ({error}). A data frame's rows reach the loss "
-            "as plain arrays. To use its columns by name, pass dict(frame) as the data."
-        ) from error
-    if not isinstance(value, jax.ShapeDtypeStruct) or value.shape != ():
-        raise ValueError(
-            "loss(params, example) must return a scalar, but it returned "
-            f"{jax.tree.map(lambda leaf: f'{leaf.dtype}{list(leaf.shape)}', value)}. It is given "
-            "one example, not a batch. Sum over any other axes, and return nothing else."
-        )
-    if not jnp.issubdtype(value.dtype, jnp.floating):
-        raise TypeError(f"The loss must be real floating point, not {value.dtype}.")
-    inputs = traced.jaxpr.invars[len(layout.leaves) :][: len(jax.tree.leaves(example))]
-    return max(2, _CHUNK_BYTES // (_bytes(inputs) + _bytes_made_from(inputs, traced.jaxpr) + 1))
+    first, count = (len(jax.tree.leaves(tree)) for tree in (params, example))
+    inputs = closed.jaxpr.invars[first : first + count]
+    return max(2, _CHUNK_BYTES // (_bytes(inputs) + _bytes_made_from(inputs, closed.jaxpr) + 1))
 
 
 def _bytes(variables: Sequence[Any]) -> int:

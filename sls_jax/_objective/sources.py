@@ -8,7 +8,6 @@ maps over before it reads.
 
 import dataclasses
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,6 +17,7 @@ from jax import lax
 
 from sls_jax._core.types import PyTree
 from sls_jax._objective.chunks import Chunking
+from sls_jax._objective.tracing import Program
 
 Chunk = tuple[PyTree, jax.Array]
 
@@ -135,14 +135,15 @@ class Stream:
     data: jax.Array
     seed: jax.Array
     chunking: Chunking = static()
-    sample: Callable[[jax.Array, int], PyTree] = static()
+    sample: Program = static()  # one chunk, from a key and `values`
+    values: PyTree = ()  # what the user's function closes over
 
     def read(self, index: jax.Array) -> Chunk:
         return self.draw(jax.random.fold_in(as_key(~self.seed), index))
 
     def draw(self, key: jax.Array) -> Chunk:
-        rows = self.chunking.rows
-        return self.sample(jax.random.fold_in(key, self.data), rows), jnp.ones(rows, bool)
+        batch = self.sample(jax.random.fold_in(key, self.data), self.values)
+        return batch, jnp.ones(self.chunking.rows, bool)
 
 
 Source = Arrays | ShuffledCopy | HostArrays | Stream

@@ -100,11 +100,9 @@ def standard_size(size: int, least: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class _OnSparseRows:
-    """Equal instances share their compiled code."""
-
     loss: Callable[..., Any]
     widths: tuple[int | None, ...]  # for each leaf of the data. None if it is dense
-    depth: float = dataclasses.field(compare=False)  # the mean number of entries in a column
+    depth: float  # the mean number of entries in a column
 
     def __call__(self, params: PyTree, example: PyTree, entries: Any, *args: Any) -> Any:
         leaves, structure = jax.tree.flatten(example)

@@ -17,11 +17,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from sls_jax._core.result import Status
 from sls_jax._core.transition import LinesearchState
 from sls_jax._objective import placement
 from sls_jax._solve import checkpoint_format_1
 from sls_jax._solve.drivers import Driver
-from sls_jax._solve.identity import digest, identify
+from sls_jax._solve.identity import digest, digest_of_loss, identify
 from sls_jax._solve.plan import Limits
 from sls_jax._solve.record import Run
 from sls_jax.methods._base import Iterate
@@ -39,6 +40,7 @@ class Checkpoint:
         self.header: dict[str, Any] = {
             "version": VERSION,
             "run": identify(driver.plan, driver.inputs, data),
+            "loss": digest_of_loss(driver.plan, driver.inputs),
             "start": digest(_core(fresh)["x"]),
             "memory": f"{fresh.progress.memory_tag} {chunks}",
         }
@@ -52,7 +54,9 @@ class Checkpoint:
         stored = [array for name, array in arrays.items() if name.startswith("memory/")]
         shapes = [[leaf.shape for leaf in both] for both in (stored, leaves)]
         progress = run.progress
-        if header["memory"] == self.header["memory"] and shapes[0] == shapes[1]:
+        if header.get("loss") != self.header["loss"]:  # what was found may no longer hold
+            progress = self.driver.rebuilt(progress.replace(status=np.int32(Status.RUNNING.code)))
+        elif header["memory"] == self.header["memory"] and shapes[0] == shapes[1]:
             iterate = progress.iterate._replace(memory=jax.tree.unflatten(structure, stored))
             progress = progress.replace(iterate=iterate)
         else:

@@ -17,7 +17,7 @@ from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Loss
 
 MAX_PARAMETERS = 4096  # the matrix then takes 128 MiB, and its eigenvalues some seconds
-_ROUND_OFF = 32  # of a sum over a chunk, in units of the dtype's epsilon
+_ROUND_OFF = 16  # of a sum over a chunk, in units of the dtype's epsilon
 _ACCURACY = 1e-7  # if round-off in the Hessian may cost more than this, sweep again
 _STATIONARY = 0.1  # the longest Newton step that passes, in standard errors
 _LASTING = 0.5  # curvature that a second look finds to be less than this share was never there

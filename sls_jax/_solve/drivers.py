@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from sls_jax._core.types import PyTree
-from sls_jax._objective import placement, programs
+from sls_jax._objective import placement
 from sls_jax._objective.mean_loss import Objective
 from sls_jax._solve import solver
 from sls_jax._solve.plan import Inputs, Limits, Plan
@@ -66,10 +66,10 @@ class CompiledDriver:
     inputs: Inputs
 
     def start(self, params: PyTree) -> Progress:
-        return self._call(solver.start, params)
+        return self.plan.run(solver.start, self.inputs, params)
 
     def rebuilt(self, stored: Progress) -> Progress:
-        return self._call(_rebuilt, stored)
+        return self.plan.run(_rebuilt, self.inputs, stored)
 
     def params(self, now: Progress) -> PyTree:
         if now.layout.sharding is None and jax.process_count() == 1:
@@ -78,13 +78,9 @@ class CompiledDriver:
 
     def extend(self, run: Run, trials: int) -> Run:
         began = time.perf_counter()
-        after, records = self._call(_block, run.progress, run.limits, trials)
+        after, records = self.plan.run(_block, self.inputs, run.progress, run.limits, trials)
         count, reals, integers = placement.to_host(jax.block_until_ready(records))
         return run.extended(after, reals[:count], integers[:count], time.perf_counter() - began)
-
-    def _call(self, function: Any, *arrays: Any) -> Any:
-        stream = getattr(self.inputs.source, "sample", None)
-        return programs.compiled(function, self.plan, stream)(self.inputs, *arrays)
 
 
 Driver = HostDriver | CompiledDriver

@@ -1,4 +1,4 @@
-"""What must be the same for a stored run to be resumed. The loss itself cannot be checked."""
+"""What must be the same for a stored run to be resumed."""
 
 import dataclasses
 import hashlib
@@ -11,6 +11,7 @@ import numpy as np
 
 from sls_jax._core.types import PyTree
 from sls_jax._objective import placement
+from sls_jax._objective.sources import Stream
 from sls_jax._solve.plan import Inputs, Plan
 
 _BLOCK_ENTRIES = 2**22  # digested at a time, so that a memory map is never read whole
@@ -20,13 +21,22 @@ def identify(plan: Plan, inputs: Inputs, data: Any) -> dict[str, str]:
     layout, finite = plan.layout, not callable(data)
     return {
         "method": described(plan.method),
-        "parameter shapes": _shapes(layout.structure.unflatten(layout.leaves)),
+        "parameter shapes": _shapes(layout.like),
         "key": str(inputs.source.seed),
         "data shapes": _shapes(data) if finite else "a stream",
         "digest of data": digest(data if finite else ()),
-        "digest of args": digest(inputs.args),
+        "digest of args": digest(inputs.args[:-1]),
         "digest of bounds and l1": digest(inputs.constraints),
     }
+
+
+def digest_of_loss(plan: Plan, inputs: Inputs) -> str:
+    """With its stream. Another jax may give another digest, so a difference refuses nothing."""
+    source = inputs.source
+    stream = (
+        f" {source.sample.digest} {digest(source.values)}" if isinstance(source, Stream) else ""
+    )
+    return f"{plan.loss.digest} {digest(inputs.args[-1])}{stream}"
 
 
 def described(method: Any) -> str:

@@ -58,14 +58,14 @@ def minimize(
     that carries the run so far as `.result`.
 
     Args:
-        loss: `loss(params, example, *args)`, the scalar loss of one example. Reuse the same
-            function, and a second call with the same shapes compiles nothing.
+        loss: `loss(params, example, *args)`, the scalar loss of one example. It is read anew
+            at each call. If only its numbers and arrays have changed, nothing compiles again.
         params: The starting point: a pytree of floating-point arrays.
         data: A pytree of arrays with one row for each example, or a stream `sample(key, n)` that
             returns such a pytree. Memory maps stay on the host. So does an iterator of batches,
             which is first written to a temporary file. With no data, the loss is
             `loss(params, *args)`.
-        args: Further arguments of `loss`. They are traced, so new values do not recompile.
+        args: Further arguments of `loss`: numbers, arrays, or pytrees of them.
         method: A name, or a configured object from `sls_jax.methods`.
         max_passes: The budget, in evaluations of one example divided by N. With no budget, 10,000.
         max_samples: The budget in evaluations. With no budget, a stream gets 1e9.
@@ -132,14 +132,15 @@ def fit(
     check_limits(max_passes, max_samples, tol)
     loss, data, args = prepared(loss, data, args, max_samples)
     params, data, args = placement.to_auto_axes((params, data, args))
-    plan = Plan(loss, method, Layout.of(params, placement.vector_sharding(params)))
-    constraints = plan.constraints(bounds, l1)
-    start = _finite_start(plan.layout, params)
-    if constraints is not None:
-        constraints.require_inside(plan.layout, start)
+    layout = Layout.of(params, placement.vector_sharding(params))
+    start = _finite_start(layout, params)
 
     with placement.mesh_context((params, data, args)):
-        source, _table = plan.open(data, args, np.asarray(seed_of(key)))
+        plan, args = Plan.of(loss, method, layout, data, args)
+        constraints = plan.constraints(bounds, l1)
+        if constraints is not None:
+            constraints.require_inside(layout, start)
+        source, _table = plan.open(data, np.asarray(seed_of(key)))
         driver = driver_for(plan, Inputs(source, args, constraints))
         run = Run.of(plan, driver.start(params), max_passes, max_samples, tol)
         saver = None if checkpoint is None else Checkpoint(Path(checkpoint), driver, data, run)

@@ -1,7 +1,7 @@
 """What `minimize` and `solver` share: how a problem is set up, and one move within the budget."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import chex
@@ -14,7 +14,7 @@ from sls_jax._core.backend import namespace
 from sls_jax._core.checks import require_between
 from sls_jax._core.result import Status
 from sls_jax._core.types import PyTree
-from sls_jax._objective import loss_checks, placement, sparse_rows, user_data
+from sls_jax._objective import loss_checks, placement, programs, sparse_rows, tracing, user_data
 from sls_jax._objective.chunks import MAX_SAMPLE, Chunking
 from sls_jax._objective.constraints import Constraints
 from sls_jax._objective.flatten import Layout
@@ -42,50 +42,60 @@ class Inputs(NamedTuple):
     constraints: Constraints | None = None
 
 
-def _chosen_precision() -> str:
-    return getattr(jax.config, "jax_default_matmul_precision") or "highest"  # noqa: B009
-
-
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """What is fixed at compilation, besides shapes."""
 
-    loss: Loss
+    loss: tracing.Program
     method: Method
     layout: Layout
+    chunk_shape: tuple[int, int]  # the rows and the groups of gradients that a chunk should have
     axis_name: Hashable | None = None
-    precision: str = dataclasses.field(default_factory=_chosen_precision)
+    precision: str = dataclasses.field(default_factory=tracing.chosen_precision)
 
-    def chunking(self, data: PyTree, args: tuple[Any, ...], shards: int = 1) -> Chunking:
-        size = user_data.length(data)
-        rows, groups = self._chunk_shape(user_data.example_of(data), args, size)
-        return self.method._chunking(
-            size // shards, max(2, rows // shards), max(2, groups // shards)
-        )
+    @classmethod
+    def of(
+        cls,
+        loss: Loss,
+        method: Method,
+        layout: Layout,
+        data: Any,
+        args: tuple[Any, ...],
+        axis_name: Hashable | None = None,
+    ) -> tuple["Plan", tuple[Any, ...]]:
+        """For the loss as it is now. The `args` that come back end with what it closes over."""
+        example = user_data.example_of(_drawn(data) if callable(data) else data)
+        traced = loss_checks.traced(loss, layout.like, example, args)
+        size = _STREAM_AS_ROWS if callable(data) else user_data.length(data)
+        rows, groups = method._chunk_shape(size, layout)
+        if (least := sparse_rows.least_group(loss, size, layout.size)) > 1:
+            rows, groups = max(rows, least), max(2, min(groups, rows // least))
+        rows = min(rows, loss_checks.affordable_rows(traced.jaxpr, layout.like, example))
+        plan = cls(traced.program, method, layout, (rows, groups), axis_name)
+        return plan, (*args, traced.values)
 
-    def open(self, data: Any, args: tuple[Any, ...], seed: np.ndarray) -> tuple[Source, object]:
+    def chunking(self, data: PyTree, shards: int = 1) -> Chunking:
+        rows, groups = (max(2, wanted // shards) for wanted in self.chunk_shape)
+        return self.method._chunking(user_data.length(data) // shards, rows, groups)
+
+    def open(self, data: Any, seed: np.ndarray) -> tuple[Source, object]:
         """A source for data outside any trace, and what must stay alive while it is read."""
         if callable(data):
-            return self.stream(data, args, seed), None
-        chunking = self.chunking(data, args, placement.count_shards(data))
+            return self.stream(data, seed), None
+        chunking = self.chunking(data, placement.count_shards(data))
         return user_data.open_source(data, seed, chunking)
 
-    def stream(self, sample: Any, args: tuple[Any, ...], seed: Any) -> Stream:
-        words = jax.ShapeDtypeStruct((2,), np.uint32)
-        drawn = jax.eval_shape(lambda words: sample(as_key(words), 3), words)
-        chex.assert_tree_shape_prefix(
-            drawn,
-            (3,),
-            custom_message="A stream sample(key, n) must return arrays with a first axis of n. "
-            "Here n was 3.",
-            exception_type=ValueError,
-        )
-        rows, groups = self._chunk_shape(user_data.example_of(drawn), args, _STREAM_AS_ROWS)
+    def stream(self, sample: Any, seed: Any) -> Stream:
+        rows, groups = self.chunk_shape
         groups = min(groups, rows)
         group_size = rows // groups
         chunking = Chunking(MAX_SAMPLE, MAX_SAMPLE // (groups * group_size), groups, group_size)
         replica = 0 if self.axis_name is None else lax.axis_index(self.axis_name)
-        return Stream(namespace(replica).full(1, replica, np.int32), seed, chunking, sample)
+        program, values, _ = tracing.hoisted(
+            lambda key: sample(key, chunking.rows), _key_shape(), has_gradient=False
+        )
+        shard = namespace(replica).full(1, replica, np.int32)
+        return Stream(shard, seed, chunking, program, jax.device_put(values))
 
     def constraints(self, bounds: Any, l1: PyTree) -> Constraints | None:
         found = Constraints.of(self.layout, bounds, l1)
@@ -94,6 +104,11 @@ class Plan:
                 f'{type(self.method).__name__} cannot take bounds or l1. Use method="auto".'
             )
         return found
+
+    def run(self, function: Callable[..., Any], inputs: Inputs, *arrays: Any) -> Any:
+        """`function(self, inputs, *arrays)`, compiled."""
+        stream = getattr(inputs.source, "sample", None)
+        return programs.compiled(function, self, stream)(inputs, *arrays)
 
     def objective(self, inputs: Inputs, on_host: bool = False) -> Objective:
         source, args, constraints = inputs
@@ -175,19 +190,22 @@ class Plan:
         tol = self.method._default_tol(size is not None, dtype) if tol is None else tol
         return Limits(np.asarray(tol, dtype), np.array(divmod(budget, now.unit), np.int32))
 
-    def _chunk_shape(self, example: PyTree, args: tuple[Any, ...], size: int) -> tuple[int, int]:
-        rows, groups = self.method._chunk_shape(size, self.layout)
-        if (least := sparse_rows.least_group(self.loss, size, self.layout.size)) > 1:
-            rows, groups = max(rows, least), max(2, min(groups, rows // least))
-        return min(rows, loss_checks.affordable_rows(self.loss, self.layout, example, args)), groups
+
+def _key_shape() -> jax.ShapeDtypeStruct:
+    return jax.eval_shape(as_key, jax.ShapeDtypeStruct((2,), np.uint32))
 
 
-@dataclasses.dataclass(frozen=True)
-class _WithoutExample:
-    loss: Loss
-
-    def __call__(self, params: PyTree, example: Any, *args: Any) -> jax.Array:
-        return self.loss(params, *args)
+def _drawn(sample: Any) -> PyTree:
+    """The shapes of three examples of a stream."""
+    drawn = jax.eval_shape(lambda key: sample(key, 3), _key_shape())
+    chex.assert_tree_shape_prefix(
+        drawn,
+        (3,),
+        custom_message="A stream sample(key, n) must return arrays with a first axis of n. "
+        "Here n was 3.",
+        exception_type=ValueError,
+    )
+    return drawn
 
 
 def prepared(
@@ -195,7 +213,7 @@ def prepared(
 ) -> tuple[Loss, Any, tuple[Any, ...]]:
     """As `user_data.prepared`. No data at all is one example that the loss does not see."""
     if data is None:
-        loss, data = _WithoutExample(loss), np.zeros(1, np.float32)
+        return prepared(lambda params, _, *rest: loss(params, *rest), np.zeros(1, "f"), args, None)
     return user_data.prepared(loss, data, args, max_samples)
 
 

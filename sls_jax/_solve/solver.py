@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from sls_jax._core.types import PyTree
-from sls_jax._objective import placement, programs, user_data
+from sls_jax._objective import placement, user_data
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Loss
 from sls_jax._objective.sources import Arrays
@@ -58,12 +58,10 @@ def solver(
 
     def problem(layout: Layout, data: Any, args: tuple[Any, ...], seed: Any) -> tuple[Plan, Inputs]:
         example_loss, data, args = prepared(loss, data, args, None)
-        plan = Plan(example_loss, chosen, layout, axis_name)
+        plan, args = Plan.of(example_loss, chosen, layout, data, args, axis_name)
         # However the data is sharded, it is one part here, and the compiler splits the work.
         source = (
-            plan.stream(data, args, seed)
-            if callable(data)
-            else Arrays(data, seed, plan.chunking(data, args))
+            plan.stream(data, seed) if callable(data) else Arrays(data, seed, plan.chunking(data))
         )
         return plan, Inputs(source, args, plan.constraints(bounds, l1))
 
@@ -83,16 +81,14 @@ def solver(
             inputs = inputs._replace(
                 source=Arrays(np.zeros(1), inputs.source.seed, inputs.source.chunking)
             )
-        return sealed(
-            programs.compiled(start, plan, _stream(data))(inputs._replace(args=()), params)
-        )
+        return sealed(plan.run(start, inputs._replace(args=()), params))
 
     @placement.with_auto_axes
     def step(state: SolverState, data: Any = None, args: tuple[Any, ...] = ()) -> SolverState:
         now = opened(state)
         plan, inputs = problem(now.layout, data, args, now.seed)
         limits = plan.limits(now, max_passes, max_samples, tol)
-        return sealed(programs.compiled(_advance, plan, _stream(data))(inputs, now, limits))
+        return sealed(plan.run(_advance, inputs, now, limits))
 
     return Solver(init, step)
 
@@ -115,7 +111,3 @@ def _advance(plan: Plan, inputs: Inputs, now: Progress, limits: Limits) -> Progr
         lambda carry: plan.move(objective, carry[0], limits),
         (now, jnp.bool_(False)),
     )[0]
-
-
-def _stream(data: Any) -> Any:
-    return data if callable(data) else None

@@ -93,13 +93,13 @@ def audit(
     loss, data, args = prepared(loss, data, args, None)
     params, data, args = placement.to_auto_axes((params, data, args))
     layout = Layout.of(params, placement.vector_sharding(params))
-    plan = Plan(loss, chosen, layout)
     with placement.mesh_context((params, data, args)):
-        source, _table = plan.open(data, args, np.asarray(seed_of(key)))
+        plan, traced_args = Plan.of(loss, chosen, layout, data, args)
+        source, _table = plan.open(data, np.asarray(seed_of(key)))
     rows = []
 
     def check(state: SolverState) -> None:
-        rows.append(np.asarray(_errors(plan, Inputs(source, args), opened(state).iterate)))
+        rows.append(np.asarray(_errors(plan, Inputs(source, traced_args), opened(state).iterate)))
 
     result = minimize(
         loss, params, data, args, chosen, max_passes=max_passes, key=key, callback=check

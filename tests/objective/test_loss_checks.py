@@ -1,6 +1,3 @@
-import gc
-import weakref
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,15 +5,15 @@ import pandas as pd
 import pytest
 
 import sls_jax as sls
-from sls_jax._objective.flatten import Layout
-from sls_jax._objective.loss_checks import affordable_rows
+from sls_jax._objective.loss_checks import affordable_rows, traced
 
 EXAMPLE = jax.ShapeDtypeStruct((1000,), np.float32)
 MEGABYTES_IN_A_CHUNK = 268
 
 
 def rows(loss, size=1000):
-    return affordable_rows(loss, Layout.of(np.zeros(size, np.float32)), EXAMPLE, ())
+    params = jax.ShapeDtypeStruct((size,), np.float32)
+    return affordable_rows(traced(loss, params, EXAMPLE, ()).jaxpr, params, EXAMPLE)
 
 
 def outer(w, x):
@@ -47,20 +44,6 @@ def test_every_step_of_a_scan_counts():
         return jax.lax.scan(lambda state, step: (state * step, None), w, x)[0].sum()
 
     assert rows(recurrent) == pytest.approx(MEGABYTES_IN_A_CHUNK / 4, rel=0.05)
-
-
-def test_a_loss_is_traced_once_and_not_kept():
-    traces = []
-
-    def loss(w, x):
-        traces.append(1)
-        return w @ x
-
-    assert rows(loss) == rows(loss) and len(traces) == 1
-    alive = weakref.ref(loss)
-    del loss
-    gc.collect()
-    assert alive() is None
 
 
 def test_a_loss_that_has_no_weak_reference():

@@ -88,7 +88,9 @@ def test_a_full_row_does_not_make_a_matrix_or_a_chunk_dense():
 @pytest.mark.parametrize(("columns", "fewest", "most"), [(50, 512, 20_000), (100_000, 8, 32)])
 def test_wide_rows_share_their_dense_gradients(columns, fewest, most):
     loss, spans, args = user_data.prepared(lambda w, row: row @ w, lopsided(20_000, columns), ())
-    chunking = Plan(loss, sls.methods.Auto(), Layout.of(np.zeros(columns))).chunking(spans, args)
+    chunking = Plan.of(loss, sls.methods.Auto(), Layout.of(np.zeros(columns)), spans, args)[
+        0
+    ].chunking(spans)
     assert fewest <= chunking.count * chunking.groups <= most
 
 

@@ -117,6 +117,18 @@ def test_another_run_is_refused_and_the_checkpoint_kept(difference, tmp_path):
     assert (tmp_path / "checkpoint.npz").read_bytes() == saved
 
 
+@pytest.mark.parametrize("method", ["auto", "paquette-scheinberg"])
+def test_a_finished_run_of_another_loss_goes_on_to_its_answer(method, tmp_path):
+    def loss(weights, example):
+        return squared_error(weights - offset, example)
+
+    data = regression(columns=3)
+    for offset in (0.0, 5.0):
+        result = sls.minimize(loss, np.zeros(3), data, (), method, checkpoint=tmp_path)
+        assert result.success
+        np.testing.assert_allclose(result.params, least_squares(*data) + offset, atol=0.02)
+
+
 def test_a_damaged_or_newer_file_is_refused(tmp_path):
     np.savez(tmp_path / "checkpoint.npz", header=json.dumps({"version": 99}))
     with pytest.raises(ValueError, match="Upgrade"):

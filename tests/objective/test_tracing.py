@@ -1,0 +1,165 @@
+"""A loss is read anew at each call, and its values are no part of the compiled program."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from fits import least_squares, regression, regression_stream, squared_error
+from jax import lax
+
+import sls_jax as sls
+from sls_jax._objective.tracing import hoisted
+
+W = np.array([0.5, 1.5, 2.5], np.float32)
+
+
+@dataclasses.dataclass
+class Knobs:
+    number: float
+    array: np.ndarray = dataclasses.field(default_factory=lambda: np.ones(3))
+
+    def plain(self, w):
+        return self.number * jnp.sum(self.array * w**2.0)
+
+
+def scanned(knobs):
+    def body(total, entry):
+        return knobs.number * total + entry * jnp.sum(knobs.array), total
+
+    return lambda w: sum(map(jnp.sum, lax.scan(body, 0.0, w, reverse=True)))
+
+
+def looped(knobs):
+    def going(count):
+        return count < 3 * knobs.number
+
+    return lambda w: lax.while_loop(going, lambda count: count + 0.5, 0.0) * knobs.plain(w)
+
+
+def with_jvp(knobs):
+    same = jax.custom_jvp(lambda w: w)
+    same.defjvp(lambda primals, tangents: (primals[0], knobs.number * tangents[0]))
+    return lambda w: jnp.sum(knobs.array * same(w) ** 2)
+
+
+def with_vjp(knobs):
+    same = jax.custom_vjp(lambda w: w)
+    same.defvjp(lambda w: (w, None), lambda _, cotangent: (knobs.number * cotangent,))
+    return lambda w: jnp.sum(knobs.array * same(w) ** 2)
+
+
+def with_rule_that_closes_over_a_tracer(knobs):
+    def loss(w):
+        factor = knobs.number * jnp.asarray(knobs.array)
+        scaled = jax.custom_jvp(lambda w: w * factor)
+        scaled.defjvp(lambda primals, tangents: (primals[0] * factor, tangents[0] * factor))
+        return jnp.sum(scaled(w))
+
+    return loss
+
+
+def with_callback(knobs):
+    def loss(w):
+        read = jax.pure_callback(lambda: np.float32(knobs.number), jax.ShapeDtypeStruct((), "f"))
+        return read * jnp.sum(knobs.array * w)
+
+    return loss
+
+
+def with_key(knobs):
+    def loss(w):
+        draws = jax.random.normal(jax.random.key(int(knobs.number)), (3,))
+        return jnp.sum(knobs.array * w * draws)
+
+    return loss
+
+
+def with_helper(knobs):
+    helper = jax.jit(lambda w: knobs.plain(w))
+    return lambda w: jax.nn.relu(helper(w))
+
+
+def branched(knobs):
+    branches = [jnp.sum, lambda w: knobs.plain(w)]
+    return lambda w: lax.cond(w[0] > 1, *branches, w)
+
+
+SHARED = {
+    "plain": lambda knobs: knobs.plain,
+    "jit": lambda knobs: jax.jit(lambda w: knobs.plain(w)),
+    "helper": with_helper,
+    "checkpoint": lambda knobs: jax.checkpoint(lambda w: knobs.plain(w)),
+    "cond": branched,
+    "scan": scanned,
+    "while": looped,
+    "key": with_key,
+}
+LOSSES = SHARED | {
+    "jvp": with_jvp,
+    "vjp": with_vjp,
+    "tracer in a rule": with_rule_that_closes_over_a_tracer,
+    "callback": with_callback,
+}
+
+
+@pytest.mark.parametrize("kind", LOSSES)
+def test_a_changed_variable_is_seen_and_an_unchanged_loss_is_the_same_program(kind):
+    knobs, compiled = Knobs(1.0), {}
+    loss = LOSSES[kind](knobs)
+    for number in (1.0, 2.0, 3.0, 1.0):
+        knobs.number, knobs.array = number, np.full(3, number + 1)
+        program, values, _ = hoisted(loss, W)
+        assert hoisted(loss, W).program is program
+        found = compiled.setdefault(program, jax.jit(jax.value_and_grad(program)))(W, values)
+        wanted = jax.jit(jax.value_and_grad(LOSSES[kind](dataclasses.replace(knobs))))(W)
+        np.testing.assert_allclose(np.hstack(found), np.hstack(wanted), rtol=1e-5)
+
+
+@pytest.mark.parametrize("kind", SHARED)
+def test_a_new_closure_over_other_values_is_the_same_program(kind):
+    one, other = (hoisted(SHARED[kind](Knobs(x, np.full(3, x))), W) for x in (1.0, 2.0))
+    assert one.program is other.program
+
+
+def test_another_callback_is_another_program():
+    one, other = (hoisted(with_callback(Knobs(1.0)), W) for _ in range(2))
+    assert one.program is not other.program
+
+
+def test_closed_over_tracers_become_values():
+    def outer(number):
+        program, values, _ = hoisted(scanned(Knobs(number)), W)
+        return jax.jit(program)(W, values)
+
+    assert jax.grad(outer)(2.0) == pytest.approx(jax.grad(lambda x: scanned(Knobs(x))(W))(2.0))
+
+
+def test_minimize_and_solver_follow_an_array_that_changes_in_place(caplog):
+    data, offset, start = regression(24, 3), np.zeros(3), np.zeros(3)
+
+    def loss(w, example):
+        return squared_error(w - offset, example)
+
+    sls.minimize(loss, start, data)
+    offset += 1
+    with jax.log_compiles():
+        found = np.asarray(sls.minimize(loss, start, data).params)
+    np.testing.assert_allclose(found, least_squares(*data) + 1, atol=1e-3)
+    assert "Compiling" not in caplog.text
+
+    init, step = sls.solver(loss, "backtracking")
+    first = step(init(start, data), data)
+    offset += 1
+    assert step(init(start, data), data).value > first.value
+
+
+def test_a_changed_stream_is_seen():
+    def stream(key, n):
+        x, y = regression_stream(key, n)
+        return x, factor * y
+
+    for factor in (1.0, 2.0):
+        found = sls.minimize(squared_error, np.zeros(3), stream).params
+        np.testing.assert_allclose(found, factor * np.arange(1, 4), atol=0.1)
