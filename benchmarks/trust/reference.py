@@ -125,7 +125,7 @@ def constrained_optimum(model, lower, upper, l1):
 
     limits = np.ravel([upper + zero, zero - lower])
     parts = np.zeros_like(limits)
-    for _ in range(3):  # L-BFGS-B can stop early
+    for _ in range(8):  # L-BFGS-B can stop early
         found = scipy.optimize.minimize(
             of_parts,
             parts,

@@ -86,3 +86,10 @@ def solve_lower(factor: Any, vector: Any, transposed: bool = False) -> Any:
         return jax.scipy.linalg.solve_triangular(factor, vector, int(transposed), lower=True)
     solve = blas.dtrsv if factor.dtype == np.float64 else blas.strsv
     return solve(factor[: len(vector), : len(vector)].T, vector, trans=int(not transposed))
+
+
+def norm(vectors: Any) -> Any:
+    """The Euclidean norm along the last axis, even if squares would overflow or underflow."""
+    xp, largest = namespace(vectors), abs(vectors).max(-1, initial=0)
+    scaled = vectors / xp.where(largest > 0, largest, 1)[..., None]
+    return largest * xp.sqrt(xp.einsum("...i,...i->...", scaled, scaled))

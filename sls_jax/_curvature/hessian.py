@@ -62,7 +62,7 @@ def _mean_products(
     key: jax.Array | None,
     by_differences: bool,
 ) -> jax.Array:
-    def add(so_far: tuple[jax.Array, ...], _: jax.Array, chunk: Chunk) -> tuple[jax.Array, ...]:
+    def add(so_far: tuple[Any, Any], _: jax.Array, chunk: Chunk) -> tuple[Any, Any]:
         (examples, sums), (batch, present) = so_far, chunk
 
         def total(x: jax.Array) -> jax.Array:
@@ -73,6 +73,9 @@ def _mean_products(
         sums = lax.fori_loop(0, limits[2], lambda i, sums: sums.at[i].add(times(rows[i])), sums)
         return examples + present.sum(dtype=x.dtype), sums
 
-    empty, sample = (jnp.zeros((), x.dtype), jnp.zeros_like(rows)), Sample(*limits[:2], key)
+    empty, sample = (
+        (jnp.zeros((), x.dtype), jnp.zeros_like(rows)),
+        Sample(limits[0], limits[1], key),
+    )
     examples, sums = objective.total(objective.sweep(add, empty, sample))
     return sums / jnp.maximum(examples, 1)

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from sls_jax._core.backend import cond, namespace, select, while_loop
+from sls_jax._curvature.krylov import Preconditioning
 from sls_jax._curvature.lbfgs import Pairs
 from sls_jax._curvature.preconditioner import Preconditioner, Shape
 from sls_jax._curvature.sketch import Sketch
@@ -22,8 +23,6 @@ class Outlook(NamedTuple):
 
     remaining: jax.Array  # f − f* on the sample in hand. Infinite before any curvature is known
     sampling_error: jax.Array  # how far one example's optimum lies above the true one
-    rounding: jax.Array  # what rounding each parameter costs
-    scale: jax.Array  # B is about so many times the Hessian
 
 
 class Curvature(NamedTuple):
@@ -90,34 +89,50 @@ class Curvature(NamedTuple):
         if face is not None:
             gradient, free = face.gradient, face.free
             model = self._within(shape, free)
-        # B⁻¹ is scaled to the latest pair. Without one, the direction aims to halve |f|.
-        step, change = self.pairs.latest()
-        probe = xp.where(known, change, gradient)
-        aim = xp.where(known, abs((free * step) @ change), xp.where(value == 0, 1, abs(value)) / 2)
-        scale = aim / (probe @ model.preconditioner.solve(shape, probe, free))
-        # One stiff direction in that pair would make every other step vanish. The scale that the
-        # pair's step gives does not suffer so, and bounds it from below.
-        stiffness = (free * step) @ model.preconditioner.times(shape, free * step)
-        scale = xp.where(known, xp.maximum(scale, stiffness / aim / _SCALE_RANGE), scale)
-        scale = xp.where(xp.isfinite(scale), scale, 0)
-
+        scale = self._scale(shape, model.preconditioner, value, gradient, free)
         direction = model._newton(shape, gradient, scale, free)
         predicted = -direction @ gradient / 2
         if face is not None:
             direction = self._kept_inside(shape, x, face, scale, direction)
         preconditioner = model.preconditioner
-        diagonal = preconditioner.diagonal
-        rounding = (
-            np.finfo(x.dtype).eps * x * preconditioner.peak / xp.sqrt(scale)
-        ) ** 2 * diagonal
+        remaining = xp.where(known & (predicted >= 0), predicted, np.inf)
         outlook = Outlook(
-            remaining=xp.where(known & (predicted >= 0), predicted, np.inf),
-            sampling_error=scale * (preconditioner.variances @ (free / diagonal)) / 2,
-            rounding=xp.where(known & (scale > 0) & free, rounding, 0),
-            scale=scale,
+            remaining=xp.where((gradient == 0).all(), 0, remaining),
+            sampling_error=scale
+            * (preconditioner.variances @ (free / preconditioner.diagonal))
+            / 2,
         )
         direction = xp.where(xp.isfinite(predicted), direction, 0)
         return self._replace(preconditioner=preconditioner), direction, outlook
+
+    def preconditioning(self, shape: Shape, free: jax.Array) -> Preconditioning:
+        """The model among the `free` parameters, for a Krylov solve."""
+        xp, model = (
+            namespace(free),
+            cond(free.all(), lambda: self, lambda: self._within(shape, free)),
+        )
+        inner, one = model.preconditioner, xp.ones_like(self.stretch)
+        scale = self._scale(shape, inner, one, xp.ones_like(inner.peak), free)
+        scale = xp.where(scale > 0, scale, 1)
+
+        def solve(vector: jax.Array) -> jax.Array:
+            return -model._newton(shape, vector, scale, free) / self.stretch
+
+        return Preconditioning(solve, inner.unit * xp.sqrt(inner.diagonal))
+
+    def _scale(
+        self, shape: Shape, inner: Preconditioner, value: jax.Array, gradient: jax.Array, free: Any
+    ) -> jax.Array:
+        """B⁻¹ is scaled to the latest pair. Without one, the direction aims to halve |f|."""
+        xp, known, (step, change) = namespace(gradient), self.pairs.added > 0, self.pairs.latest()
+        probe = xp.where(known, change, gradient)
+        aim = xp.where(known, abs((free * step) @ change), xp.where(value == 0, 1, abs(value)) / 2)
+        scale = aim / (probe @ inner.solve(shape, probe, free))
+        # One stiff direction in that pair would make every other step vanish. The scale that the
+        # pair's step gives does not suffer so, and bounds it from below.
+        stiffness = (free * step) @ inner.times(shape, free * step)
+        scale = xp.where(known, xp.maximum(scale, stiffness / aim / _SCALE_RANGE), scale)
+        return xp.where(xp.isfinite(scale), scale, 0)
 
     def _within(self, shape: Shape, free: jax.Array) -> "Curvature":
         preconditioner = self.preconditioner.factorised(shape, free)

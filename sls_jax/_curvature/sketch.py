@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sls_jax._core.backend import head, namespace
+from sls_jax._core.backend import head, namespace, norm
 from sls_jax._objective.mean_loss import Objective, Sample
 from sls_jax._objective.sources import Chunk
 
@@ -31,6 +31,10 @@ class Sketch(NamedTuple):
     def centred(self) -> jax.Array:
         """The buckets less their share of the gradient. R is these times `weight`."""
         return self.sums - self.sizes[:, None] * self.gradient[None]
+
+    def spread(self) -> jax.Array:
+        """The standard deviation of each entry of one example's gradient."""
+        return self.weight * norm(self.centred().T)
 
     def units(self, centred: jax.Array) -> jax.Array:
         """The size of each entry of an example's gradient, in the examples where it is not zero.
@@ -63,13 +67,6 @@ def sweep(objective: Objective, x: jax.Array, sample: Sample, buckets: int) -> S
     value, gradient = values.sum() / examples, xp.ones_like(sizes) @ sums / examples
     found = Sketch(examples, value, value, gradient, sizes, sums, filled)
     return found._replace(value_spread=found.weight * norm(values - sizes * value))
-
-
-def norm(vector: jax.Array) -> jax.Array:
-    """The Euclidean norm, even if squares would overflow or underflow."""
-    xp, largest = namespace(vector), abs(vector).max(initial=0)
-    vector = vector / xp.where(largest > 0, largest, 1)
-    return largest * xp.sqrt(vector @ vector)
 
 
 def _bucket_sums(

@@ -34,7 +34,7 @@ class WideAuto(Auto):
 
     def _start(self, objective: Objective, x: jax.Array) -> Iterate:
         start = super()._start(objective, x)
-        curvature = start.memory.curvature
+        curvature = start.memory.course.curvature
         model = curvature.preconditioner._replace(peak=0 * x + self.least_unit)
-        memory = start.memory._replace(curvature=curvature._replace(preconditioner=model))
-        return start._replace(memory=memory)
+        course = start.memory.course._replace(curvature=curvature._replace(preconditioner=model))
+        return start._replace(memory=start.memory._replace(course=course))

@@ -75,9 +75,7 @@ class Constraints(NamedTuple):
         lower = xp.where(kinked & (side >= 0), xp.maximum(self.lower, 0), self.lower)
         upper = xp.where(kinked & (side <= 0), xp.minimum(self.upper, 0), self.upper)
         held = ((x <= lower) & (slope >= 0)) | ((x >= upper) & (slope <= 0))
-        return Face(
-            xp.where(held, x, lower), xp.where(held, x, upper), xp.where(held, 0, slope), ~held
-        )
+        return Face(lower, upper, xp.where(held, 0, slope), ~held)
 
 
 def _vector(

@@ -81,26 +81,6 @@ def value_and_gradient(objective: Objective, x: jax.Array, sample: Sample) -> Mo
     return moments(objective, measure, 1 + len(x), sample)
 
 
-def curvature(
-    objective: Objective, x: jax.Array, direction: jax.Array, sample: Sample
-) -> jax.Array:
-    """‖∇²f(x) v‖ for the unit vector v along `direction`. Each example costs one evaluation."""
-    unit = direction / jnp.max(abs(direction))
-    unit /= jnp.linalg.norm(unit)
-
-    def measure(chunk: Chunk) -> Moments:
-        batch, present = chunk
-
-        def total(x: jax.Array) -> jax.Array:
-            return jnp.sum(jnp.where(present, objective.losses(x, batch), 0))
-
-        # Reverse mode twice, because forward mode fails on a custom_vjp.
-        product = jax.grad(lambda x: jax.grad(total)(x) @ unit)(objective.per_replica(x))
-        return Moments.of_groups(present.sum(dtype=x.dtype)[None], product[None])
-
-    return jnp.linalg.norm(moments(objective, measure, len(x), sample).mean)
-
-
 class Enlarged(NamedTuple):
     moments: Moments
     chunks: jax.Array

@@ -5,7 +5,6 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from sls_jax._core.backend import namespace
 from sls_jax._core.result import Status
@@ -13,6 +12,7 @@ from sls_jax._core.transition import LinesearchState
 from sls_jax._objective.chunks import Chunking
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Objective
+from sls_jax._stopping.certificate import Findings
 
 _GRADIENT_ENTRIES = 2**22  # in the group gradients of one chunk
 
@@ -45,14 +45,6 @@ class Move(NamedTuple):
         xp = namespace(now.x)
         none, status = xp.int32(0), xp.int32(Status.BUDGET.code)
         return cls(xp.bool_(False), none, status, xp.zeros_like(now.value), none, none)
-
-
-class Findings(NamedTuple):
-    """What a method has found out about particular parameters, as masks over the vector."""
-
-    imprecise: np.ndarray  # the dtype limits them
-    flat: np.ndarray  # they have stopped affecting the loss
-    unused: np.ndarray  # they never did
 
 
 class Method(abc.ABC):

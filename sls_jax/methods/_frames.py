@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from sls_jax._curvature import sketch
+from sls_jax._curvature.krylov import Preconditioning
 from sls_jax._curvature.preconditioner import Shape
 from sls_jax._curvature.quasi_newton import Curvature
 from sls_jax._curvature.sketch import Sketch
@@ -100,6 +101,10 @@ class Plain(NamedTuple):
         found = self.estimate(objective, x, Sample(0, chunks))
         return self, Point(x, found.mean[0], found.mean[1:]), jnp.sqrt(found.variance[1:])
 
+    def preconditioning(self, spread: jax.Array) -> Preconditioning:
+        units = jnp.where(spread > 0, spread, 1)
+        return Preconditioning(lambda vector: vector / units / units, units)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -160,8 +165,11 @@ class Whitened:
     def latest(self) -> tuple[Point, jax.Array]:
         """What the latest survey found."""
         found = self.sketch
-        spread = found.weight * jax.vmap(sketch.norm, 1)(found.centred())
-        return Point(self.surveyed, found.value, found.gradient), spread
+        return Point(self.surveyed, found.value, found.gradient), found.spread()
+
+    def preconditioning(self, spread: jax.Array) -> Preconditioning:
+        inner = self.model.preconditioner
+        return Preconditioning(self.solve, inner.unit * jnp.sqrt(inner.diagonal))
 
     @property
     def due(self) -> jax.Array:

@@ -12,6 +12,7 @@ from sls_jax._core import sample_sizes, transition, trees
 from sls_jax._core.checks import require_between
 from sls_jax._core.result import Status
 from sls_jax._core.transition import Rule
+from sls_jax._curvature import sizes
 from sls_jax._objective import estimates
 from sls_jax._objective.estimates import Enlarged, Moments
 from sls_jax._objective.flatten import Layout
@@ -19,7 +20,7 @@ from sls_jax._objective.mean_loss import Objective
 from sls_jax.methods import _control_variate, _staged
 from sls_jax.methods._base import Iterate, Move
 from sls_jax.methods._frames import Frame
-from sls_jax.methods._staged import PRECONDITIONED, Staged
+from sls_jax.methods._staged import Staged
 
 # A whitened run samples between these shares of a pass. A smaller sample would save nothing beside
 # the exact passes, and would misjudge more variances. An exact pass is worth more than a larger
@@ -97,7 +98,7 @@ class PaquetteScheinberg(Staged):
 
     def _batch_shape(self, size: int, layout: Layout) -> tuple[int, int]:
         if self.whiten:
-            return PRECONDITIONED._chunk_shape(size, layout)
+            return sizes.chunk_shape(size, layout)
         return super()._batch_shape(size, layout)
 
     def _first_memory(self, objective: Objective, x: jax.Array) -> Trial:

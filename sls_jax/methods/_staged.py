@@ -2,12 +2,11 @@
 
 A run measures the curvature L first, so that no method is handed a worse scale than another. With
 `whiten`, it is a sequence of stages, each the method itself in coordinates of its own. A claim of
-convergence counts only once it is confirmed.
+convergence counts only once it has passed the certificate.
 """
 
 import abc
 import dataclasses
-from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax
@@ -15,23 +14,41 @@ import jax.numpy as jnp
 from jax import lax
 
 from sls_jax._core import transition, trees
+from sls_jax._core.backend import norm
 from sls_jax._core.result import Status
 from sls_jax._core.transition import LinesearchState, Rule
+from sls_jax._curvature import hessian, sizes
 from sls_jax._objective import estimates
-from sls_jax._objective.estimates import Moments
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Objective, Sample
-from sls_jax._objective.sources import Chunk
-from sls_jax.methods._auto.method import Auto
+from sls_jax._stopping import certificate
+from sls_jax._stopping.certificate import Findings
+from sls_jax._stopping.site import Candidate, Landscape
+from sls_jax._stopping.tolerance import Tolerance
 from sls_jax.methods._base import Iterate, Method, Move
-from sls_jax.methods._confirmation import Confirmation, Phase
 from sls_jax.methods._frames import Frame, Plain, Point, Whitened, pass_chunks
-from sls_jax.methods._stopping import Monitor, tolerated_gap
+from sls_jax.methods._monitor import Monitor
 
 Tree = TypeVar("Tree")
 
 _PILOT = 256  # examples that measure the curvature. The search corrects a rough figure
-PRECONDITIONED = Auto()  # whitening takes its sizes and its memory budget from this
+
+
+class Claim(NamedTuple):
+    """A claim of convergence, on its way to the certificate."""
+
+    chunks: jax.Array  # to examine it on, or zero if there is none
+    at: Candidate  # its point is NaN until it has been surveyed on those
+    not_before: jax.Array  # the trial from which a claim is examined again, after one has failed
+    passes: jax.Array  # that the latest examination took
+    cause: jax.Array  # and the status that it gave
+    findings: Findings
+
+    @classmethod
+    def none(cls, x: jax.Array) -> "Claim":
+        at = Candidate(*Point.nowhere(x), jnp.zeros_like(x), x, jnp.zeros(len(x), bool))
+        stalled = jnp.int32(Status.STALLED.code)
+        return cls(jnp.int32(0), at, jnp.int32(0), jnp.int32(0), stalled, Findings.none(x))
 
 
 class Memory(NamedTuple):
@@ -41,14 +58,14 @@ class Memory(NamedTuple):
     wants_anchor: jax.Array  # whether the next trial needs the present one to be
     misled: jax.Array  # whether samples have led the run above its anchor
     monitor: Monitor
-    confirmation: Confirmation
+    claim: Claim
     own: Any
 
 
 class Staged(Method):
     whiten: bool
 
-    _memory_tag: ClassVar[str] = "2"
+    _memory_tag: ClassVar[str] = "3"
 
     @abc.abstractmethod
     def _rule(self, curvature: jax.Array) -> Rule: ...
@@ -84,11 +101,11 @@ class Staged(Method):
         rows, groups = self._batch_shape(size, layout)
         if not self.whiten:
             return rows, groups
-        their_rows, their_groups = PRECONDITIONED._chunk_shape(size, layout)
+        their_rows, their_groups = sizes.chunk_shape(size, layout)
         return rows, min(max(groups, rows * their_groups // their_rows), their_groups)
 
     def _start(self, objective: Objective, x: jax.Array) -> Iterate:
-        shape = PRECONDITIONED._shape(objective)
+        shape = sizes.sketch_shape(objective)
         memory = Memory(
             curvature=jnp.asarray(not (self.whiten or self._needs_curvature()), x.dtype),
             frame=Whitened.start(x, shape) if self.whiten else Plain(),
@@ -96,7 +113,7 @@ class Staged(Method):
             wants_anchor=jnp.bool_(False),
             misled=jnp.bool_(False),
             monitor=Monitor.start(x),
-            confirmation=Confirmation.resting(x),
+            claim=Claim.none(x),
             own=self._first_memory(objective, x),
         )
         search = transition.initial_state(self._rule(jnp.ones((), x.dtype)), x.dtype)
@@ -107,19 +124,22 @@ class Staged(Method):
         own = self._with_sample(memory.own, gradient_size, objective.chunks_for(gradient_size))
         return core._replace(memory=memory._replace(own=own))
 
+    def _findings(self, memory: Memory) -> Findings:
+        return memory.claim.findings
+
     def _move(
         self, objective: Objective, now: Iterate, key: jax.Array, room: jax.Array, tol: jax.Array
     ) -> tuple[Iterate, Move]:
-        memory, phase = now.memory, now.memory.confirmation.phase
+        memory, claimed = now.memory, now.memory.claim.chunks > 0
         next_work = [
-            (phase == Phase.SOUNDING) | (phase == Phase.SOLVING),
-            (phase != Phase.RESTING) | memory.wants_anchor | _renewal_due(now),
+            claimed & jnp.all(memory.claim.at.x == now.x),
+            claimed | memory.wants_anchor | _renewal_due(now),
             memory.curvature == 0,
             True,
         ]
         branches = [
-            lambda: _multiply(objective, now, room, tol),
-            lambda: self._survey(objective, now, room, tol),
+            lambda: _examine(objective, now, room, tol),
+            lambda: self._survey(objective, now, room),
             lambda: self._calibrate(objective, now, key, room),
             lambda: self._work(objective, now, key, room, tol),
         ]
@@ -133,11 +153,12 @@ class Staged(Method):
         after, move = self._attempt(objective, now, key, room, tol)
         memory, claims = after.memory, move.status == Status.CONVERGED.code
         chunks = objective.chunks_for(jnp.inf if objective.finite else move.gradient_size)
-        confirmation = memory.confirmation.claimed(claims, memory.monitor.steps, chunks)
-        memory = memory._replace(confirmation=confirmation)
+        due = claims & (memory.monitor.steps >= memory.claim.not_before)
+        memory = memory._replace(claim=memory.claim._replace(chunks=due * chunks))
         if self.whiten:
             memory = memory._replace(frame=memory.frame.charged(objective, move.cost))
-        status = jnp.where(claims, Status.RUNNING.code, move.status)
+        status = jnp.where(move.status == Status.STALLED.code, memory.claim.cause, move.status)
+        status = jnp.where(claims, Status.RUNNING.code, status)
         return _anchored(objective, after._replace(memory=memory)), move._replace(status=status)
 
     def _calibrate(
@@ -154,41 +175,34 @@ class Staged(Method):
         calibrated = Iterate(now.x, value, search, memory._replace(curvature=curvature))
         return calibrated, _between_trials(now, cost, (Status.BUDGET, cost == 0))
 
-    def _survey(
-        self, objective: Objective, now: Iterate, room: jax.Array, tol: jax.Array
-    ) -> tuple[Iterate, Move]:
-        """Evaluate a point on the whole set: for a new stage, an anchor, or a confirmation."""
+    def _survey(self, objective: Objective, now: Iterate, room: jax.Array) -> tuple[Iterate, Move]:
+        """Evaluate x on the whole set: for a new stage, an anchor, or a claim."""
         x, value, search, memory = now
-        frame, check, monitor = memory.frame, memory.confirmation, memory.monitor
-        opening, closing = check.phase == Phase.OPENING, check.phase == Phase.CLOSING
-        point = jnp.where(closing, x + check.step, x)
-        chunks = jnp.where(opening | closing, check.chunks, pass_chunks(objective))
+        frame, claim = memory.frame, memory.claim
+        chunks = jnp.where(claim.chunks > 0, claim.chunks, pass_chunks(objective))
         size = objective.examples(chunks)
         cost, affordable = size, jnp.where(size <= room, chunks, 0)
         if self.whiten and objective.finite:
-            known = jnp.all(frame.surveyed == point)
+            known = jnp.all(frame.surveyed == x)
             cost = jnp.where(known, 0, size)
             frame, found, spread = lax.cond(
                 known,
                 lambda: (memory.frame, *memory.frame.latest()),
-                lambda: memory.frame.survey(objective, point, affordable),
+                lambda: memory.frame.survey(objective, x, affordable),
             )
         else:
-            frame, found, spread = frame.survey(objective, point, affordable)
+            frame, found, spread = frame.survey(objective, x, affordable)
 
         if self.whiten:
-            due = _renewal_due(now) & ~closing
+            due = _renewal_due(now)
             frame = lax.cond(due, Whitened.renewed, lambda frame: frame, frame)
             search = trees.select(due, self._in_new_stage(search), search)
-        allowed = tolerated_gap(tol, check.start.value, monitor.decrease)
-        closed = check.closed(found, spread, size, allowed, monitor.decrease, monitor.steps)
-        opened = check.opened(found, spread, monitor.felt)
-        check = either(opening, opened, either(closing, closed, check))
-
-        memory = memory._replace(frame=frame, wants_anchor=jnp.bool_(False), confirmation=check)
+        spread = jnp.where(jnp.isfinite(spread), spread, 0)  # one example has none
+        at = Candidate(x, found.value, found.gradient, spread, claim.at.origin, memory.monitor.felt)
+        claim = claim._replace(at=trees.select(claim.chunks > 0, at, claim.at))
+        memory = memory._replace(frame=frame, wants_anchor=jnp.bool_(False), claim=claim)
         # A search along a line may be comparing with the value of its own batch, so that stays.
-        confirmed = check.phase == Phase.CONFIRMED
-        value = jnp.select([confirmed, jnp.isnan(value)], [check.start.value, found.value], value)
+        value = jnp.where(jnp.isnan(value), found.value, value)
         after, finite = (
             _anchored(objective, Iterate(x, value, search, memory)),
             trees.all_finite(found),
@@ -196,14 +210,13 @@ class Staged(Method):
         if self._anchors(objective):
             anchor = now.memory.anchor
             lower = finite & (found.value <= anchor.value + transition.round_off(anchor.value))
-            misled = ~(lower | closing | now.memory.misled) & trees.all_finite(anchor.x)
+            misled = ~(lower | now.memory.misled) & trees.all_finite(anchor.x)
             after, finite = either(misled, _back_at_anchor(now), after), finite | misled
         return after, _between_trials(
             now,
             jnp.where(cost <= room, cost, 0),
             (Status.BUDGET, cost > room),
-            (Status.NOT_FINITE, ~closing & ~finite),
-            (Status.CONVERGED, confirmed),
+            (Status.NOT_FINITE, ~finite),
         )
 
 
@@ -251,25 +264,47 @@ def _back_at_anchor(now: Iterate) -> Iterate:
         wants_anchor=jnp.bool_(False),
         misled=jnp.bool_(True),
         monitor=memory.monitor._replace(decrease=memory.monitor.decrease - (value - now.value)),
-        confirmation=Confirmation.resting(x),
+        claim=memory.claim._replace(chunks=jnp.int32(0)),
     )
     return Iterate(x, value, now.search, memory)
 
 
-def _multiply(
+def _examine(
     objective: Objective, now: Iterate, room: jax.Array, tol: jax.Array
 ) -> tuple[Iterate, Move]:
-    frame, check, monitor = now.memory.frame, now.memory.confirmation, now.memory.monitor
-    cost = objective.examples(check.chunks)
-    sample = Sample(0, jnp.where(cost <= room, check.chunks, 0))
-    check = check.multiplied(
-        _hessian(objective, now.x, sample),
-        check.by_unit if isinstance(frame, Plain) else frame.solve,
-        tolerated_gap(tol, check.start.value, monitor.decrease),
-        monitor.steps,
+    """The certificate's step is only looked at: the iterate does not take it."""
+    frame, claim, monitor = now.memory.frame, now.memory.claim, now.memory.monitor
+    size = objective.examples(claim.chunks)
+    affordable = room // size >= certificate.least_passes(objective)
+    sample = Sample(0, affordable * claim.chunks)
+
+    def evaluate(point: jax.Array) -> tuple[jax.Array, jax.Array]:
+        mean = estimates.value_and_gradient(objective, point, sample).mean
+        return mean[0], mean[1:]
+
+    verdict = certificate.certify(
+        Landscape.of(objective, sample, evaluate),
+        claim.at,
+        Tolerance.at(tol, claim.at.value, monitor.decrease),
+        jnp.minimum(room // size, certificate.allowance(objective, claim.passes)),
+        None
+        if certificate.uses_matrix(objective)
+        else lambda _: frame.preconditioning(claim.at.spread),
     )
-    move = _between_trials(now, objective.examples(sample.stop), (Status.BUDGET, cost > room))
-    return now._replace(memory=now.memory._replace(confirmation=check)), move
+    passed = verdict.status == Status.CONVERGED.code
+    # The wait keeps examinations to less than half of the work, and to few in all.
+    claim = Claim(
+        chunks=jnp.int32(0),
+        at=claim.at._replace(x=jnp.full_like(now.x, jnp.nan)),
+        not_before=monitor.steps + ~passed * jnp.maximum(verdict.passes, monitor.steps // 4),
+        passes=verdict.passes,
+        cause=jnp.where(passed, Status.STALLED.code, verdict.status),
+        findings=verdict.findings,
+    )
+    value = jnp.where(passed, claim.at.value, now.value)
+    ends = (Status.BUDGET, ~affordable), (Status.CONVERGED, passed)
+    move = _between_trials(now, affordable * verdict.passes * size, *ends)
+    return now._replace(value=value, memory=now.memory._replace(claim=claim)), move
 
 
 def _between_trials(now: Iterate, cost: jax.Array, *statuses: tuple[Status, jax.Array]) -> Move:
@@ -283,37 +318,17 @@ def _measure_curvature(
     chunks = objective.chunks_for(_PILOT)
     sweeps = 2 if isinstance(frame, Plain) else 1
     pilot = Sample(0, jnp.where(sweeps * objective.examples(chunks) <= room, chunks, 0), key)
+    times = hessian.of_sample(objective, x, pilot)
     if isinstance(frame, Plain):
         mean = estimates.value_and_gradient(objective, x, pilot).mean
         value, length = mean[0], jnp.linalg.norm(mean[1:])
-        curvature = estimates.curvature(objective, x, mean[1:], pilot)
+        curvature = norm(times((mean[1:] / norm(mean[1:]))[None], 1)[0])
     else:
         _, value, gradient = frame.origin
         length = jnp.sqrt(gradient @ frame.solve(gradient))
-        image = _hessian(objective, x, pilot)(frame.solve(gradient) / length)
+        image = times(frame.solve(gradient)[None] / length, 1)[0]
         curvature = jnp.sqrt(image @ frame.solve(image))
     # Where the loss is linear, settle for a first step of unit length.
     for fallback in (length, 1):
         curvature = jnp.where(jnp.isfinite(curvature) & (curvature > 0), curvature, fallback)
     return value, curvature, sweeps * objective.examples(pilot.stop)
-
-
-def _hessian(
-    objective: Objective, x: jax.Array, sample: Sample
-) -> Callable[[jax.Array], jax.Array]:
-    """The product of a vector with the sample's Hessian. Each example costs one evaluation."""
-
-    def product(vector: jax.Array) -> jax.Array:
-        def measure(chunk: Chunk) -> Moments:
-            batch, present = chunk
-
-            def total(x: jax.Array) -> jax.Array:
-                return jnp.sum(jnp.where(present, objective.losses(x, batch), 0))
-
-            # Reverse mode twice, because forward mode fails on a custom_vjp.
-            image = jax.grad(lambda x: jax.grad(total)(x) @ vector)(objective.per_replica(x))
-            return Moments.of_groups(present.sum(dtype=x.dtype)[None], image[None])
-
-        return estimates.moments(objective, measure, len(x), sample).mean
-
-    return product

@@ -94,7 +94,9 @@ def test_delta_sizes_the_test():
     init, step = sls.solver(squared_error)
     data = regression(60_000)
     state = init(np.zeros(5), data)
-    larger = state._iterate._replace(memory=state._iterate.memory._replace(wanted=jnp.int32(8)))
+    memory = state._iterate.memory
+    memory = memory._replace(sampling=memory.sampling._replace(wanted=jnp.int32(8)))
+    larger = state._iterate._replace(memory=memory)
     state = step(dataclasses.replace(state, _iterate=larger), data)
 
     def examples_tested(delta_squared):
@@ -121,7 +123,7 @@ def test_few_examples_or_many_parameters(rows, columns):
 def test_the_state_of_ten_million_parameters_fits_the_budget():
     init, _ = sls.solver(lambda table, row: table[row] ** 2)
     params, rows = jax.ShapeDtypeStruct((10**7,), jnp.float32), jnp.arange(10_000)
-    curvature = jax.eval_shape(init, params, rows)._iterate.memory.curvature
+    curvature = jax.eval_shape(init, params, rows)._iterate.memory.course.curvature
     assert (
         sum(leaf.size * 4 for leaf in jax.tree.leaves(curvature))
         < sls.methods.Auto().memory_bytes / 2
@@ -218,10 +220,12 @@ HOPELESS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:minimize ended")
 @pytest.mark.parametrize("fault", HOPELESS)
 def test_a_stall_is_never_a_success(fault):
     result = sls.minimize(HOPELESS[fault], np.zeros(5), regression(200))
-    assert result.status == "stalled" and np.isfinite(result.params).all()
+    assert result.status == ("no-effect" if fault == "no gradient" else "stalled")
+    assert np.isfinite(result.params).all()
 
 
 def test_a_kink_is_a_success_only_at_the_minimum():

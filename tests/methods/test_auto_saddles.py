@@ -7,8 +7,6 @@ import pytest
 from fits import least_squares, regression, squared_error
 
 import sls_jax as sls
-from sls_jax.methods._auto import probes
-from sls_jax.methods._auto.certificate import Certificate
 
 
 def two_decays(b, row):
@@ -83,16 +81,10 @@ def test_a_parameter_with_no_gradient_leaves_a_maximum_but_not_a_minimum(sign, l
     assert result.value == pytest.approx(least + 1, abs=1e-5)
 
 
-def test_duplicate_and_empty_columns_cost_no_search(monkeypatch):
-    kinds, after_probe = [], Certificate.after_probe
-
-    def recorded(certificate, *arguments):
-        kinds.append(certificate.kind)
-        return after_probe(certificate, *arguments)
-
-    monkeypatch.setattr(Certificate, "after_probe", recorded)
+def test_duplicate_and_empty_columns_cost_few_passes():
     x, y = regression()
+    plain = sls.minimize(squared_error, np.zeros(5), (x, y))
     x[:, 1], x[:, 2] = x[:, 0], 0
     with pytest.warns(UserWarning, match="did not depend on"):
-        assert sls.minimize(squared_error, np.zeros(5), (x, y)).success
-    assert max(kinds) == probes.ASIDE
+        result = sls.minimize(squared_error, np.zeros(5), (x, y))
+    assert result.success and result.passes < plain.passes + 8

@@ -1,4 +1,4 @@
-"""The default method: preconditioned L-BFGS on a growing sample.
+"""The default method: preconditioned L-BFGS on a growing sample, with Newton's steps to end it.
 
-`method.py` makes one move, and the other files hold the parts that it composes.
+`move.py` makes one move from three parts: `sampling.py`, `direction.py` and `trial.py`.
 """

@@ -9,15 +9,18 @@ from jax import lax
 
 from sls_jax._core import transition
 from sls_jax._core.backend import cond, namespace
-from sls_jax._core.transition import LinesearchState, Rule
+from sls_jax._core.transition import LinesearchState
+from sls_jax._curvature.sketch import Sketch
 from sls_jax._objective.chunks import scramble
 from sls_jax._objective.mean_loss import Objective
 from sls_jax._objective.sources import Chunk
+from sls_jax.methods import _newton
+from sls_jax.methods._auto.sampling import LEAST_EXAMPLES, Estimate
+from sls_jax.methods._auto.setting import Setting, slack
+from sls_jax.methods._base import Iterate
 
-# A quasi-Newton step of α = 1 keeps half of its linear prediction, so θ = ½ would reject half.
-RULE = Rule(init_alpha=1.0, max_alpha=1.0, theta=0.01, gamma=2.0)
+RULE = _newton.RULE._replace(max_alpha=1.0)
 KEPT = 0.25  # the share of a decrease that fresh examples must confirm, or the sample grows
-LEAST_EXAMPLES = 256  # fewer do not give a standard error that can be trusted
 
 
 class Trial(NamedTuple):
@@ -29,9 +32,10 @@ class Trial(NamedTuple):
     end_slope: jax.Array  # and at `point`
     change: jax.Array  # of the loss
     slack: jax.Array  # its round-off
+    headroom: jax.Array  # the change that would undo the whole run
 
 
-class Verdict(NamedTuple):
+class Outcome(NamedTuple):
     success: jax.Array
     change: jax.Array  # of the loss, on the examples that decided
     outgrown: jax.Array  # the sample in hand no longer speaks for the rest
@@ -39,32 +43,75 @@ class Verdict(NamedTuple):
     chunks: jax.Array  # of fresh examples, each of which was evaluated twice
 
     @classmethod
-    def none(cls, x: jax.Array) -> "Verdict":
+    def none(cls, x: jax.Array) -> "Outcome":
         xp = namespace(x)
         return cls(
             xp.bool_(False), xp.zeros((), x.dtype), xp.bool_(False), xp.bool_(False), xp.int32(0)
         )
 
 
-def judge(
+def tried(
+    setting: Setting,
+    now: Iterate,
+    direction: jax.Array,
+    point: jax.Array,
+    found: Sketch,
+    room: jax.Array,
+) -> tuple[Iterate, Outcome]:
+    """Let the α/δ rule decide a trial, and learn from it."""
+    objective, xp, (x, value, search, memory) = setting.objective, namespace(now.x), now
+    sampling, course, face = memory.sampling, memory.course, setting.face(now)
+    exact, change = objective.is_exact(sampling.wanted), found.gradient - sampling.estimate.gradient
+    gradient, free = (sampling.estimate.gradient, True) if face is None else face[2:]
+    # At a saddle there is no slope, so the gain that the certificate saw stands in for one.
+    promised = xp.where(course.following, -course.verdict.gain, 0)
+    usable = (direction @ gradient < 0) | (promised < 0)
+    usable &= ~course.following | (point != x).any()
+    direction = direction if face is None else (point - x) / search.alpha
+    slope, end_slope = xp.minimum(direction @ gradient, promised), direction @ (gradient + change)
+
+    round_off = slack(now, (course.trials.idle >= 2) | course.following)
+    highest = xp.where(exact, sampling.origin.value + transition.round_off(value), np.inf)
+    made = Trial(x, point, slope, end_slope, found.value - value, round_off, highest - value)
+    outcome = _judged(objective, search, made, sampling.wanted, room, setting.accuracy)
+    longest = xp.where(course.following, np.inf, RULE.max_alpha).astype(x.dtype)
+    rule = RULE._replace(accelerate=~outcome.success, max_alpha=longest)
+    search = transition.advance(rule, search, slope, outcome.success, usable)
+
+    decrease = xp.where(search.accepted, -outcome.change, 0)
+    step = xp.where(outcome.informative, point - x, 0)
+    curvature = course.curvature.with_pair(setting.shape, step, change, search.accepted, free)
+    after = course.tried(search, decrease, end_slope / slope, exact)._replace(curvature=curvature)
+    search = search._replace(alpha=xp.where(course.following & ~after.following, 1, search.alpha))
+    x, value, estimate = cond(
+        search.accepted,
+        lambda: (point, found.value, Estimate.of(found)),
+        lambda: (x, value, sampling.estimate),
+    )
+    sampling, decrease = sampling._replace(estimate=estimate), memory.decrease + decrease
+    memory = memory._replace(sampling=sampling, course=after, decrease=decrease)
+    return Iterate(x, value, search, memory), outcome
+
+
+def _judged(
     objective: Objective,
     search: LinesearchState,
     trial: Trial,
     chunks: jax.Array,
     room: jax.Array,
     accuracy: float,
-) -> Verdict:
+) -> Outcome:
     """`chunks` are in hand. The test's standard error is at most `accuracy` times δ²."""
-    xp, (x, point, slope, end_slope, change, slack) = namespace(trial.x), trial
-    # Where round-off hides the change, the slopes at both ends give it.
-    change = xp.where(abs(change) <= 2 * slack, search.alpha * (slope + end_slope) / 2, change)
-    passed = (slope < 0) & transition.sufficient_decrease(RULE, search, change, slope)
+    xp, (x, point, slope, end_slope, change, slack, headroom) = namespace(trial.x), trial
+    passed = (slope < 0) & ~(change > headroom)
+    change = _newton.measured_change(change, search.alpha * (slope + end_slope) / 2, slack)
+    passed &= transition.sufficient_decrease(RULE, search, change, slope)
     # On a parabola the factor is 2. Far above it, the trial has hit a wall such as exp's.
     gentle = search.alpha * (end_slope - slope) <= 3 * (change - search.alpha * slope)
-    in_hand = Verdict(passed, change, xp.bool_(False), passed | gentle, xp.int32(0))
+    in_hand = Outcome(passed, change, xp.bool_(False), passed | gentle, xp.int32(0))
     rest = objective.max_chunks - chunks
 
-    def on_fresh_examples() -> Verdict:
+    def on_fresh_examples() -> Outcome:
         most = xp.minimum(-(-chunks // 2), rest)  # so the test costs no more than the trial
         shuffle = scramble(search.num_trials.astype(np.uint32), objective.source.seed) >> 1
         first = chunks + shuffle.astype(np.int32) % (rest - most + 1)
@@ -82,7 +129,7 @@ def judge(
         fresh, precise, stop = objective.call(paired_change, xp.stack([x, point]), limits, numbers)
         fresh = fresh + penalty
         confirmed = transition.sufficient_decrease(RULE, search, fresh, slope, slack)
-        return Verdict(confirmed, fresh, ~((fresh <= agreed) & precise), passed, stop - first)
+        return Outcome(confirmed, fresh, ~((fresh <= agreed) & precise), passed, stop - first)
 
     return cond(passed & (rest > 0), on_fresh_examples, lambda: in_hand)
 

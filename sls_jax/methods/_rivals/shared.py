@@ -13,9 +13,10 @@ from sls_jax._objective import estimates
 from sls_jax._objective.estimates import Moments
 from sls_jax._objective.mean_loss import Objective, Sample
 from sls_jax._objective.sources import Chunk
+from sls_jax._stopping.tolerance import Tolerance
 from sls_jax.methods import _staged
 from sls_jax.methods._base import Iterate, Method, Move
-from sls_jax.methods._stopping import Monitor, tolerated_gap
+from sls_jax.methods._monitor import Monitor
 
 _STREAM_CHUNKS = 2**30  # windows of a stream start anywhere in so many, and still end within int32
 
@@ -105,7 +106,7 @@ def observe_if(
     after, status = _staged.observe(now, tol, now.value, gradient, error, decrease)
     # Between points that nearly coincide, the monitor would take noise for a huge curvature.
     least = (gradient @ now.memory.frame.solve(gradient) + error) / now.memory.curvature / 2
-    doubtful = (error > 0) & (least > tolerated_gap(tol, now.value, after.decrease))
+    doubtful = (error > 0) & (least > Tolerance.at(tol, now.value, after.decrease).gap)
     running = ~tried | (doubtful & (status == Status.CONVERGED.code))
     return trees.select(tried, after, before), jnp.where(running, Status.RUNNING.code, status)
 

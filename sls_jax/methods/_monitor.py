@@ -1,4 +1,4 @@
-"""When to stop: the meaning of `tol`, and a way to tell that it is met."""
+"""When the published method and its rivals put their point to the certificate."""
 
 from typing import NamedTuple
 
@@ -6,21 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from sls_jax._core import transition, trees
-from sls_jax._core.backend import namespace
 from sls_jax._core.result import Status
 from sls_jax._core.types import Scalar
+from sls_jax._stopping.tolerance import Tolerance
 
 _IDLE_LIMIT = 200  # α crosses the whole range of float32 in fewer steps
 _REST = 30  # trials with no measurable decrease, after which the estimate has nothing to go on
 _WARM_UP = 16  # trials before a stretch is long enough to lie along the flat directions
 _FLATTEST = 1 / 4  # in whitened coordinates. It sets when a claim is checked, not whether it holds
-
-
-def tolerated_gap(tol: Scalar, value: jax.Array, decrease: jax.Array) -> jax.Array:
-    """`tol` times the smaller of |f| and the decrease so far, ignoring one that is round-off."""
-    xp, size, eps = namespace(value, decrease), abs(value), jnp.finfo(value.dtype).eps
-    scale = xp.where(decrease <= transition.round_off(value), size, xp.minimum(size, decrease))
-    return xp.maximum(tol * scale, xp.minimum(tol, eps) * (size + eps * decrease))
 
 
 class _Anchor(NamedTuple):
@@ -88,10 +81,10 @@ class Monitor(NamedTuple):
         else:
             # After an accepted trial, the check can begin from what that trial has evaluated.
             remaining = jnp.where(decrease > 0, squared / _FLATTEST / 2, jnp.inf)
-        # With no gradient anywhere, ever, a flat loss cannot be told from a minimum.
-        flat = (squared == 0) & (monitor.decrease <= 0) & (value != 0)
-        at_rest = ~flat & ((squared == 0) | ((gradient_error == 0) & (idle >= _REST)))
-        claims = at_rest | (remaining <= tolerated_gap(tol, value, monitor.decrease))
+        # Beside an exact fit, the loss falls measurably for as long as there are digits.
+        vanished = abs(value) <= transition.round_off(transition.round_off(monitor.decrease))
+        at_rest = (squared == 0) | ((gradient_error == 0) & ((idle >= _REST) | vanished))
+        claims = at_rest | (remaining <= Tolerance.at(tol, value, monitor.decrease).gap)
         return monitor, Status.first(
             (Status.NOT_FINITE, ~trees.all_finite((value, gradient))),
             (Status.STALLED, idle >= _IDLE_LIMIT),

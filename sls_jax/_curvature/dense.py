@@ -1,0 +1,134 @@
+"""Newton's equations for few parameters, by the eigenvectors of the whole Hessian."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from sls_jax._core.backend import namespace, norm, while_loop
+from sls_jax._curvature.hessian import Times
+from sls_jax._curvature.newton import Newton, Slope
+
+_SIGNIFICANT = 10  # times its round-off: a slope or a curvature that is certainly there
+_CANCELLING = 100  # times their joint effect: more than separate effects reach by chance
+
+
+class Spectrum(NamedTuple):
+    """H⁻¹ = Σ vvᵀ/λ over the rows v of `directions`. Each has length one in `units`."""
+
+    curvatures: jax.Array
+    directions: jax.Array
+    units: jax.Array  # the root of the Hessian's diagonal, unless other entries outweigh that
+    diagonal: jax.Array
+    active: jax.Array  # the free parameters whose row of the Hessian is not zero
+    noise: jax.Array  # curvatures up to this size may be round-off
+    finite: jax.Array
+    products: jax.Array
+
+    @property
+    def null(self) -> jax.Array:
+        return abs(self.curvatures) <= self.noise
+
+
+def spectrum(times: Times, free: jax.Array, dtype: Any, room: Any) -> Spectrum:
+    """The Hessian of the `free` parameters. It takes one product for each, and `room` at most."""
+    xp, size, eps = namespace(free), len(free), np.finfo(dtype).eps
+    identity, least = xp.eye(size, dtype=dtype), least_curvature(dtype)
+    matrix = times(identity, size)
+    diagonal, matrix = abs(xp.diagonal(matrix)), xp.where(free[None] & free[:, None], matrix, 0)
+    finite = xp.isfinite(matrix).all()
+    matrix = xp.where(finite, matrix / 2 + matrix.T / 2, 0)
+    active = (matrix != 0).any(1)
+    units = xp.sqrt(xp.where(active & (diagonal > 0), diagonal, 1))
+    # Only at a saddle can an entry outweigh the diagonal.
+    units = units * xp.sqrt(xp.where(active, abs(matrix / units[None]).max(1) / units, 1))
+    scaled = matrix / units[None] / units[:, None] + identity * ~active[None]
+    curvatures, vectors = xp.linalg.eigh(scaled)
+    directions = vectors.T * (active / units)[None]
+
+    # Eigenvalues are good only to eps times the largest. But along a flat direction the large
+    # terms cancel before the examples are summed, so a product along it sees much further.
+    def unresolved(carry: tuple[Spectrum, jax.Array]) -> jax.Array:
+        count = carry[0].null.sum()
+        return carry[1] & (count > 0) & (carry[0].products + count <= room)
+
+    def measured_again(carry: tuple[Spectrum, jax.Array]) -> tuple[Spectrum, jax.Array]:
+        found, count = carry[0], carry[0].null.sum(dtype=np.int32)
+        order, first = xp.argsort(abs(found.curvatures)), xp.arange(size) < count
+        curvatures, directions = found.curvatures[order], found.directions[order]
+        # Another length gives other round-off, so the change since the last reading measures it.
+        length = xp.sqrt(found.products.astype(dtype) + 0.1)
+        overlaps = times(length * directions, count) @ directions.T / length
+        overlaps = xp.where(first[:, None] & xp.isfinite(overlaps), overlaps, 0)
+        shares = xp.where(first[None], 0, overlaps / curvatures[None])
+        block = (overlaps - shares @ overlaps.T) * first[None]
+        noise = _SIGNIFICANT * abs(block - xp.diag(first * curvatures)).max()
+        # A rising diagonal keeps the other directions last, and as they are.
+        rising = (norm(block.ravel()) + least) * xp.linspace(2, 3, size, dtype=dtype)
+        refined, vectors = xp.linalg.eigh((block + block.T) / 2 + xp.diag(~first * rising))
+        after = found._replace(
+            curvatures=xp.where(first, refined, curvatures),
+            directions=vectors.T @ (directions - shares @ directions),
+            noise=xp.clip(noise, least, found.noise),
+            products=found.products + count,
+        )
+        return after, (noise < found.noise / _SIGNIFICANT) & (noise > least)
+
+    first = curvatures, directions, units, diagonal, active, xp.sqrt(eps), finite, xp.int32(size)
+    return while_loop(unresolved, measured_again, (Spectrum(*first), xp.bool_(True)))[0]
+
+
+def least_curvature(dtype: Any) -> float:
+    """A direction is rounded by about eps, and so has that squared as its curvature."""
+    return float(2 * np.finfo(dtype).eps) ** 2
+
+
+def solve(times: Times, at: Slope, room: Any, enough: Any) -> Newton:
+    """Negative curvature counts by its size, so that the step always descends.
+
+    `enough` is the gain that would matter.
+    """
+    xp, x, eps = namespace(at.x), at.x, np.finfo(at.x.dtype).eps
+    found = spectrum(times, at.free, x.dtype, room)
+    directions, null = found.directions, found.null
+    curvatures = xp.maximum(abs(found.curvatures), found.noise)
+
+    # With no curvature and no slope, as between duplicate columns, there is nothing to gain.
+    slopes, noises = directions @ at.gradient, directions * at.noise(found.diagonal)[None]
+    counted = ~null | (abs(slopes) > _SIGNIFICANT * norm(noises))
+    lengths = xp.where(counted, -slopes / curvatures, 0)
+    uncertainty = (counted / xp.where(null, least_curvature(x.dtype), curvatures)) @ noises**2
+    coordinates = directions @ (found.units * (found.units * x))
+    joint = curvatures @ coordinates**2
+
+    # Where large parameters cancel along a nearly flat direction, that may bend out of sight.
+    along = xp.where(~null & (curvatures < eps**0.5), coordinates, 0)
+    cancelling = along @ along > _CANCELLING * (joint + at.size)
+    valley = xp.where(cancelling, along @ directions / xp.sqrt(curvatures @ along**2), 0)
+    # Curvatures that fall step by step into round-off, as a cubic's in the year do, may go on.
+    lost = cancelling & null.any() & (~null & (curvatures < eps)).any()
+    uncertainty += xp.where(lost, at.size * norm((null[:, None] * directions).T) * found.units, 0)
+
+    # The way back ends on this side of zero, because a loss that ignores scale may jump there.
+    origins = abs(directions @ (found.units * (found.units * at.origin)))
+    travel = coordinates - xp.sign(coordinates) * origins
+    idle = (curvatures < eps**0.5) & (curvatures * travel**2 <= xp.sqrt(enough * at.size))
+
+    gap, inert = -lengths @ slopes / 2, at.free & ~found.active
+    # A slope with no curvature at all calls for a step of the parameter's own size.
+    linear = xp.where(inert, -xp.sign(at.gradient) * xp.maximum(abs(x), 1), 0)
+    reach = xp.sqrt(at.size) + norm(found.units * found.active * x)
+    lengths = xp.where(null & (reach > 0), xp.clip(lengths, -reach, reach), lengths)
+    return Newton(
+        parts=xp.concatenate([lengths[:, None] * directions, linear[None]]),
+        gap=xp.where((linear != 0).any(), np.inf, gap),
+        solved=found.finite,
+        diagonal=found.diagonal,
+        uncertainty=uncertainty,
+        joint=joint,
+        inert=inert,
+        flat=directions * (found.curvatures <= found.noise)[:, None],
+        valley=valley,
+        drift=xp.where(idle & (travel * coordinates > 0), travel, 0) @ directions,
+        products=found.products,
+    )

@@ -1,0 +1,130 @@
+"""Newton's equations for many parameters, by preconditioned conjugate gradients.
+
+The solve starts from a small arbitrary step. Its residual then has a part along every direction
+that has curvature, and cannot fall to round-off until any negative curvature has been met.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from sls_jax._core.backend import namespace, norm, select, while_loop
+from sls_jax._curvature.hessian import Times
+from sls_jax._curvature.newton import Newton, Slope, arbitrary
+
+_START = 100  # eps of the loss that the first step costs. More would see a weaker saddle, but later
+
+
+class Preconditioning(NamedTuple):
+    """A model of the Hessian. Only the number of products depends on how good it is."""
+
+    solve: Callable[[jax.Array], jax.Array]
+    units: jax.Array  # the root of its diagonal, times any number
+
+
+class _Iteration(NamedTuple):
+    step: jax.Array
+    residual: jax.Array
+    direction: jax.Array
+    fit: jax.Array  # the residual's squared length in the preconditioner's norm
+    first_fit: jax.Array
+    damping: jax.Array  # as a share of the diagonal
+    variances: jax.Array  # the diagonal of H⁻¹ over the directions so far, times that of H
+    flat: jax.Array  # the direction of the most negative curvature so far
+    lowest: jax.Array
+    products: jax.Array
+    solved: jax.Array
+    ended: jax.Array
+
+
+def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditioning) -> Newton:
+    """To round-off, since a flat valley hides in a small residual. Roughly, if `enough` is left."""
+    xp, x, gradient, eps = namespace(at.x), at.x, at.gradient, np.finfo(at.x.dtype).eps
+
+    def product(vector: jax.Array) -> jax.Array:
+        largest = xp.maximum(abs(vector).max(), np.finfo(x.dtype).tiny)
+        return largest * times((vector / largest)[None], 1)[0] * at.free
+
+    start = at.free * arbitrary(x, 0) / model.units
+    image = product(start)
+    inert = at.free & (image == 0)
+    # The rows' sizes bound the diagonal, and set the scale of the model's.
+    rows = abs(image) / model.units
+    units = model.units * xp.sqrt(xp.minimum(rows, rows.sum() / xp.sum(rows > 0, dtype=x.dtype)))
+    units = xp.where(rows > 0, units, 0)
+    separate, noise = norm(units * x) ** 2, at.noise(units**2)
+    size = at.size + eps * separate
+    length = xp.sqrt(_START * eps * xp.where(size > 0, size, 1)) / xp.sqrt(abs(start) @ abs(image))
+    start, image = (xp.where(units > 0, length * vector, 0) for vector in (start, image))
+    floor = eps * xp.hypot(at.spread, gradient) + eps**0.5 * abs(image)
+
+    def gain(step: jax.Array, residual: jax.Array) -> jax.Array:
+        return (residual - gradient) @ step / 2
+
+    def iterated(now: _Iteration) -> _Iteration:
+        solved = xp.where(units > 0, model.solve(now.residual), 0)
+        fit = now.residual @ solved
+        direction = solved + fit / now.fit * now.direction
+        unit = direction / norm(units * direction)
+        image = product(unit) + now.damping * units * (units * unit)
+        curvature = unit @ image
+        length = (now.residual @ unit) / curvature
+        # Slightly negative curvature, as beside a ridge of minima, is passed through.
+        promise = xp.maximum(gain(now.step, now.residual), -curvature * length**2 / _START)
+        downhill = (curvature < 0) & (promise > enough)
+        step = now.step + xp.where(downhill, -length, length) * unit
+        residual = now.residual - length * image
+
+        first_fit, gained = xp.where(now.fit == np.inf, fit, now.first_fit), gain(step, residual)
+        done = norm(xp.where(floor > 0, residual / floor, 0)) <= 1
+        rough = (gained > enough) & (fit < eps**0.5 * first_fit)
+        # Damping keeps the solve from chasing round-off along redundant directions. It is lifted
+        # if it holds back a slope that is more than round-off.
+        held = now.damping * units * (units * (step - start))
+        lifted = (done | rough) & (abs(held) > 2 * noise).any() & (8 * held @ step > gained)
+        lifted &= (now.damping > eps**2) & ~downhill
+        after = _Iteration(
+            step,
+            xp.where(lifted, residual + (1 - eps**0.5) * held, residual),
+            direction,
+            xp.where(lifted, np.inf, fit),
+            first_fit,
+            xp.where(lifted, eps**0.5 * now.damping, now.damping),
+            now.variances + (units * unit) ** 2 / abs(curvature),
+            *select(curvature < now.lowest, (unit, curvature), (now.flat, now.lowest)),
+            now.products + 1,
+            done & ~lifted & ~downhill,
+            downhill | ((done | rough) & ~lifted),
+        )
+        failed = now._replace(products=after.products, ended=xp.bool_(True))
+        return select(xp.isfinite(length), after, failed)
+
+    zeros, zero, idle = xp.zeros_like(x), xp.zeros((), x.dtype), (units == 0).all()
+    first = start, -gradient - image, zeros, zero + np.inf, zero, zero + 2 * eps, zeros, zeros, zero
+    end = while_loop(
+        lambda now: ~now.ended & (now.products < room - 1),
+        iterated,
+        _Iteration(*first, xp.int32(1), idle & xp.isfinite(rows).all(), idle),
+    )
+
+    # Only a loss that is as small as its rounding needs xᵀHx.
+    needed = end.solved & (at.size < eps * separate)
+    joint = while_loop(
+        lambda carry: carry[0], lambda _: (xp.bool_(False), abs(x @ product(x))), (needed, separate)
+    )[1]
+    gap = xp.maximum(gain(end.step, end.residual), abs(gradient @ end.step) / 2)
+    return Newton(
+        parts=xp.where(xp.isfinite(end.step), end.step, 0)[None],
+        gap=xp.where((inert & (gradient != 0)).any(), np.inf, gap),
+        solved=end.solved,
+        diagonal=units**2,
+        uncertainty=end.variances * xp.where(units > 0, noise / units, 0) ** 2,
+        joint=joint,
+        inert=inert,
+        flat=end.flat[None],
+        valley=zeros,
+        drift=zeros,
+        products=end.products + needed,
+    )

@@ -1,0 +1,59 @@
+"""What a solve of Newton's equations is given, and what it finds."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from sls_jax._core.backend import namespace, norm
+from sls_jax._objective.chunks import scramble
+
+# The standard error of a gradient's round-off is about 0.15 of eps times its terms' size.
+_GRADIENT_NOISE = 0.3
+
+
+class Slope(NamedTuple):
+    """The gradient at x, with what is needed to tell it from round-off."""
+
+    x: jax.Array
+    gradient: jax.Array  # zero for the entries that are not `free`
+    free: jax.Array
+    spread: jax.Array  # the standard deviation of one example's gradient
+    size: jax.Array  # of the loss
+    origin: jax.Array  # where the run began
+
+    def noise(self, diagonal: jax.Array) -> jax.Array:
+        """The round-off of each entry of the gradient, given the Hessian's diagonal."""
+        xp = namespace(self.x)
+        terms = xp.maximum(self.spread, xp.sqrt(self.size) * xp.sqrt(diagonal))
+        return _GRADIENT_NOISE * np.finfo(self.x.dtype).eps * terms
+
+
+class Newton(NamedTuple):
+    """The quadratic model at a point."""
+
+    parts: jax.Array  # rows that add up to Newton's step. They are conjugate, so each can be cut
+    gap: jax.Array  # the decrease that the step predicts: half of Newton's decrement
+    solved: jax.Array  # False if products ran out, or were not finite
+    diagonal: jax.Array  # of the Hessian, in absolute value
+    uncertainty: jax.Array  # what each gradient entry's round-off could add to `gap`
+    joint: jax.Array  # xᵀHx, which is far below Σ Hᵢᵢxᵢ² if large parameters cancel
+    inert: jax.Array  # the free parameters whose row of the Hessian is zero
+    flat: jax.Array  # rows: directions with no positive curvature, with Σ Hᵢᵢvᵢ² = 1, or zero
+    valley: jax.Array  # the direction along which large parameters cancel, with vᵀHv = 1, or zero
+    drift: jax.Array  # the part of the way from the origin that the model says has no effect
+    products: jax.Array
+
+
+def shortened(parts: jax.Array, units: jax.Array, radius: Any) -> jax.Array:
+    """The step, with each of its parts cut to the `radius`, as measured in `units`."""
+    xp, lengths = namespace(parts), norm(parts * units[None])
+    return xp.where(lengths > radius, radius / lengths, 1) @ parts
+
+
+def arbitrary(like: jax.Array, seed: Any) -> jax.Array:
+    """Numbers of either sign and of size ½ to 1, which share no symmetry with a model."""
+    xp = namespace(like)
+    words = scramble(xp.arange(len(like), dtype=np.uint32), xp.array([seed, 1], np.uint32))
+    uniform = words.astype(like.dtype) / 2.0**32 - 0.5
+    return uniform + xp.copysign(0.5, uniform)

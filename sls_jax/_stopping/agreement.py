@@ -1,0 +1,80 @@
+"""Whether the loss does what the quadratic model says, some way beyond Newton's step."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from sls_jax._core.backend import namespace, select, while_loop
+from sls_jax._stopping.site import CLEAR, Site
+
+_LEAST = 4  # times Newton's step. By then the slope of any loss with a minimum nearby has turned
+
+
+class Agreement(NamedTuple):
+    holds: jax.Array
+    bent: jax.Array  # the parameters lie in a valley that is not as straight as the model
+    fading: jax.Array  # the parameters whose slope only fades, however far they go
+    onwards: jax.Array  # what to add to Newton's step, for those whose slope persists
+    passes: jax.Array
+
+
+class _Readings(NamedTuple):
+    multiple: jax.Array  # of Newton's step, at the first reading
+    first: tuple[jax.Array, jax.Array, jax.Array]  # as `Site.change` gives it
+    finite: jax.Array  # how many readings were
+    persisting: jax.Array  # the entries whose slope no reading has turned
+    passes: jax.Array
+
+
+def agreement(site: Site, noise: jax.Array, wanted: jax.Array, room: Any) -> Agreement:
+    """`noise` is the gradient's round-off. The step is long enough to rise clear of round-off.
+
+    A slope that does not turn is that of a plateau, or one example has lent all the curvature.
+    Chance can also leave one as it was, so those entries are taken further, alone.
+    """
+    xp, at, model, face = namespace(site.at.x), site.at, site.model, site.face
+    eps, newton, gradient = np.finfo(at.x.dtype).eps, model.parts.sum(0), face.gradient
+    aim = xp.sqrt(CLEAR * (CLEAR * site.round_off + site.visible))
+    along_valley = xp.where(model.valley @ gradient > 0, aim, -aim) * model.valley
+    multiple = xp.clip(xp.nan_to_num(aim / xp.sqrt(model.gap)), _LEAST, _LEAST * CLEAR**2)
+
+    # The slopes that are more than round-off: by their size, or by how far they would lead.
+    steep = multiple * abs(gradient) > CLEAR / 2 * xp.sqrt(model.diagonal) * xp.sqrt(site.round_off)
+    far = CLEAR * multiple * abs(newton) > xp.maximum(abs(at.x), abs(at.x - at.origin))
+    far &= abs(gradient) > eps**0.5 * at.spread
+
+    def unsure(last: _Readings) -> jax.Array:
+        again = xp.where(last.finite == 0, last.multiple >= _LEAST, last.persisting.any())
+        return wanted & again & (last.finite < 2) & (last.passes < room)
+
+    def read(last: _Readings) -> _Readings:
+        first, step = last.finite == 0, last.multiple * newton
+        step = xp.where(first, step + along_valley, CLEAR * last.persisting * step)
+        moved, rise, turn = seen = site.change(step)
+        inside = (face.lower < at.x + moved) & (at.x + moved < face.upper)
+        persisting = last.persisting & inside & (abs(turn / gradient) <= 1)
+        after = _Readings(
+            last.multiple, select(first, seen, last.first), last.finite + 1, persisting, last.passes
+        )
+        # Outside the loss's domain, try a shorter step.
+        outside = first & ~xp.isfinite(rise + turn @ moved)
+        after = select(outside, last._replace(multiple=last.multiple / _LEAST), after)
+        return after._replace(passes=last.passes + 1)
+
+    still, none = ~((newton != 0) | (along_valley != 0)).any(), xp.int32(0)
+    suspects = (steep | far) & ~site.exact & wanted & ~still
+    start = _Readings(multiple, (0 * at.x, 0 * aim, 0 * at.x), none + still, suspects, none)
+    multiple, (moved, rise, turn), count, persisting, passes = while_loop(unsure, read, start)
+
+    # A straight step leaves a valley that bends, and meets more curvature than was measured.
+    expected = (multiple * xp.sqrt(2 * model.gap) + aim) ** 2
+    bent = (along_valley != 0).any() & (turn @ moved > _LEAST * expected) & ~site.exact
+    holds = (count > 0) & (rise >= -site.visible) & ~persisting.any() & ~bent
+    if (constraints := site.landscape.constraints) is not None:
+        # What the constraints hold must still be held at the end of Newton's step.
+        slope = constraints.face(at.x, at.gradient + turn / multiple).gradient
+        holds &= site.exact | (face.free | (abs(slope) <= CLEAR * noise)).all()
+    persisting &= count > 1
+    onwards = xp.where(persisting & (newton * gradient < 0), multiple * newton, 0)
+    return Agreement(holds, bent, persisting & far, onwards, passes)

@@ -1,0 +1,131 @@
+"""Whether a point is a minimum. Methods propose points, and only this says "converged".
+
+A point passes if, by the true Hessian and by the loss itself:
+
+1. Newton's step would gain no more than the tolerance.
+2. Some way beyond that step, every slope has turned.
+3. No step lowers the loss along a direction of zero or negative curvature.
+4. No parameter has drifted to where it has no effect.
+5. The dtype resolves all this.
+
+A point that fails comes with the step that refutes it, and with the likely cause.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from sls_jax._core import transition
+from sls_jax._core.backend import namespace, norm, select, with_row
+from sls_jax._core.result import Status
+from sls_jax._curvature import dense, krylov
+from sls_jax._curvature.newton import Slope
+from sls_jax._objective.mean_loss import Objective
+from sls_jax._stopping import flat
+from sls_jax._stopping.agreement import agreement
+from sls_jax._stopping.site import CLEAR, Candidate, Landscape, Site
+from sls_jax._stopping.tolerance import Tolerance
+
+FEW = 24  # parameters up to which the whole Hessian costs about as much as a Krylov solve
+MOST_DENSE = 128  # and up to which it is formed if the examples are too few to precondition one
+
+
+class Findings(NamedTuple):
+    """What is known about particular parameters, as masks over the vector."""
+
+    imprecise: jax.Array  # the dtype limits them
+    flat: jax.Array  # they have stopped affecting the loss
+    unused: jax.Array  # they never did
+
+    @classmethod
+    def none(cls, x: jax.Array) -> "Findings":
+        return cls(*(namespace(x).zeros(len(x), bool) for _ in cls._fields))
+
+
+class Verdict(NamedTuple):
+    status: jax.Array  # CONVERGED, or the likely cause should no step get further
+    findings: Findings
+    gap: jax.Array
+    parts: jax.Array  # of the step to try next: see `Newton`
+    gain: jax.Array  # what that step was seen to gain, if it has no slope to show for it
+    units: jax.Array  # the root of the Hessian's diagonal
+    passes: jax.Array
+
+    @classmethod
+    def none(cls, x: jax.Array, matrix: bool) -> "Verdict":
+        xp = namespace(x)
+        parts, zero = xp.zeros((1 + matrix * len(x), len(x)), x.dtype), xp.zeros((), x.dtype)
+        status = xp.int32(Status.RUNNING.code)
+        return cls(status, Findings.none(x), zero + np.inf, parts, zero, parts[0], xp.int32(0))
+
+
+def uses_matrix(objective: Objective) -> bool:
+    parameters = objective.layout.size
+    return parameters <= (MOST_DENSE if objective.size <= 16 * parameters else FEW)
+
+
+def least_passes(objective: Objective) -> int:
+    return 5 + uses_matrix(objective) * objective.layout.size
+
+
+def allowance(objective: Objective, previous: jax.Array) -> jax.Array:
+    """The passes for an examination. A solve that was cut short gets twice as many next time."""
+    return 2 * previous + MOST_DENSE + 2 * least_passes(objective)
+
+
+def certify(
+    landscape: Landscape,
+    at: Candidate,
+    tolerance: Tolerance,
+    room: Any,
+    preconditioning: Callable[[jax.Array], krylov.Preconditioning] | None = None,
+) -> Verdict:
+    """In at most `room` passes. With no `preconditioning` of the free parameters, H is formed."""
+    xp, eps = namespace(at.x), np.finfo(at.x.dtype).eps
+    face, times = landscape.face(at.x, at.gradient, at.spread), landscape.hessian(at.x)
+    slope = Slope(at.x, face.gradient, face.free, at.spread, tolerance.size, at.origin)
+    # A gain below the round-off of the loss could not be seen.
+    enough = tolerance.gap / 2 + transition.round_off(tolerance.size)
+    if preconditioning is None:
+        model = dense.solve(times, slope, room - 3, enough)
+    else:
+        model = krylov.solve(times, slope, room - 3, enough, preconditioning(face.free))
+
+    # No point is nearer than its rounding. One that tends to zero is held to that of its start.
+    units = xp.sqrt(model.diagonal) * face.free
+    least = eps * units * at.origin
+    costs = (eps * xp.hypot(units * at.x, least)) ** 2 + model.uncertainty
+    round_off = costs.sum() + transition.round_off(tolerance.size)
+    # A loss that is zero but for rounding is no fault of the dtype, unless large terms cancel.
+    exact = abs(at.value) <= xp.minimum(CLEAR * costs.sum(), eps * model.joint + least @ least)
+    blurred = (round_off > tolerance.resolution) & ~exact
+    allowed = tolerance.gap / 2 + round_off
+    stationary = model.solved & (model.gap <= allowed)
+
+    reach = xp.sqrt(tolerance.size) + norm(units * at.x)
+    visible = allowed + transition.round_off(abs(at.value) + xp.sqrt(tolerance.size) * reach)
+    site = Site(landscape, at, face, model, tolerance.size, round_off, visible, exact)
+    agreed = agreement(site, slope.noise(model.diagonal), stationary, room - 1 - model.products)
+    passes = model.products + agreed.passes
+    down = flat.way_down(site, reach, stationary, room - passes)
+    passes += down.passes
+    gone, more = flat.drifted(site, stationary & (down.gain == 0), room - passes)
+
+    gone |= agreed.fading | (model.inert & ~down.awake & (at.felt | down.woken))
+    unused = model.inert & ~at.felt & ~down.woken
+    # With no gradient anywhere, ever, a flat loss cannot be told from a minimum.
+    pointless = gone.any() | (unused.sum() == landscape.size)
+    imprecise = blurred | agreed.bent
+    status = Status.first(
+        (Status.NO_EFFECT, stationary & pointless & ~blurred),
+        (Status.PRECISION, imprecise),
+        (Status.STALLED, ~(stationary & agreed.holds & down.searched) | (down.gain > 0)),
+        (Status.CONVERGED, True),
+    )
+    blamed = imprecise & (costs > costs.max() / 100)
+    findings = Findings(blamed, gone & stationary & ~blurred, unused & stationary)
+    parts = with_row(model.parts, -1, model.parts[-1] + agreed.onwards)
+    parts = select(down.gain > 0, with_row(xp.zeros_like(parts), 0, down.step), parts)
+    return Verdict(status, findings, model.gap, parts, down.gain, units, passes + more)

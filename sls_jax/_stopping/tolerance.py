@@ -1,0 +1,36 @@
+"""The meaning of `tol`."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from sls_jax._core import transition
+from sls_jax._core.backend import namespace
+
+_RESOLUTION = 256  # eps of the loss that round-off may cost: 3e-5 in float32
+
+
+class Tolerance(NamedTuple):
+    """`tol` times the smaller of |f| and the decrease so far. A bad start cannot loosen it."""
+
+    tol: jax.Array
+    size: jax.Array  # |f|, less any constant that dwarfs all that varies
+    gap: jax.Array  # the f − f* that is tolerated
+
+    @classmethod
+    def at(
+        cls, tol: Any, value: jax.Array, decrease: jax.Array, spread: Any = np.inf
+    ) -> "Tolerance":
+        """`spread` is the standard deviation of one example's loss."""
+        xp, round_off = namespace(value, decrease), transition.round_off(value)
+        size = xp.minimum(abs(value), xp.maximum(xp.maximum(spread, decrease), 8 * round_off))
+        scale = xp.where(decrease <= transition.round_off(size), size, xp.minimum(size, decrease))
+        least = xp.minimum(tol, np.finfo(value.dtype).eps)
+        return cls(tol, size, xp.maximum(tol * scale, least * size))
+
+    @property
+    def resolution(self) -> jax.Array:
+        """The most that round-off may add to `gap`. Beyond it, the dtype is too coarse."""
+        eps = np.finfo(self.size.dtype).eps
+        return namespace(self.size).maximum(self.tol / 2, _RESOLUTION * eps) * self.size

@@ -1,0 +1,54 @@
+"""How the default method puts its point to the certificate."""
+
+import functools
+
+import jax
+
+from sls_jax._core.backend import namespace, norm
+from sls_jax._core.result import Status
+from sls_jax._curvature import sketch
+from sls_jax._objective.mean_loss import Sample
+from sls_jax._stopping import certificate
+from sls_jax._stopping.site import Candidate, Landscape
+from sls_jax.methods import _newton
+from sls_jax.methods._auto.sampling import anew
+from sls_jax.methods._auto.setting import Setting
+from sls_jax.methods._base import Iterate, Move
+
+
+def examined(
+    setting: Setting, now: Iterate, sample: Sample, room: jax.Array
+) -> tuple[Iterate, Move]:
+    """`room` is in passes over the sample."""
+    (objective, shape, *_), xp, (x, value, search, memory) = setting, namespace(now.x), now
+    (_, gradient, spread, _), course = memory.sampling.estimate, memory.course
+
+    def evaluate(point: jax.Array) -> tuple[jax.Array, jax.Array]:
+        found = sketch.sweep(objective, point, sample, shape.rows)
+        return found.value, found.gradient
+
+    landscape, tolerance = Landscape.of(objective, sample, evaluate), setting.tolerance(now)
+    felt, matrix = course.curvature.preconditioner.peak > 0, certificate.uses_matrix(objective)
+    verdict = certificate.certify(
+        landscape,
+        Candidate(x, value, gradient, spread, memory.sampling.origin.x, felt),
+        tolerance,
+        xp.minimum(room, certificate.allowance(objective, course.verdict.passes)),
+        None if matrix else functools.partial(course.curvature.preconditioning, shape),
+    )
+    course, status = course.examined(verdict, value)
+    search, passes = search._replace(alpha=xp.ones_like(search.alpha)), verdict.passes
+    after = Iterate(x, value, search, memory._replace(course=course))
+
+    # Where a run ends depends on its path, so a failure gets a second one. In a trace, that would
+    # double the time to compile.
+    failed = (status != Status.RUNNING.code) & (status != Status.CONVERGED.code)
+    spare = xp.minimum(room - passes - 1, _newton.STEPS * certificate.least_passes(objective))
+    if objective.on_host and matrix and failed and not memory.retried and spare > 0:
+        other = _newton.descend(landscape, memory.sampling.origin.x, setting.tol, spare)
+        after = after._replace(memory=after.memory._replace(retried=failed))
+        passes += other.passes
+        if other.at.value < value - tolerance.resolution:
+            after, status = anew(after, other.at.x, other.at.value), xp.int32(Status.RUNNING.code)
+    size = objective.examples(sample.stop)
+    return after, Move(xp.bool_(False), passes * size, status, norm(gradient), size, size)
