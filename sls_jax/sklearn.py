@@ -26,6 +26,7 @@ with optional_imports.needed("sklearn", "sklearn"):
 __all__ = ["LineSearchClassifier", "LineSearchRegressor"]
 
 _TOL = 1e-20  # on the objective, so the coefficients get about half as many digits
+_LOG_OF_ZERO = -1000.0  # finite, but its exponential is zero
 _INPUT: dict[str, Any] = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
 _SEPARABLE = (
     "The classes are separable: a linear function of X tells class {!r} from the rest, for some "
@@ -158,12 +159,18 @@ class LineSearchClassifier(ClassifierMixin, _LinearModel):
         if len(np.unique(labels[weights > 0])) < 2:
             raise ValueError("y has only one class with any weight. Give examples of two or more.")
 
-        start = np.zeros(() if len(self.classes_) == 2 else len(self.classes_))
+        # With no weight, a class's intercept has no optimum but −∞, so the rest are fitted alone.
+        endless = self.loss is None and self.fit_intercept
+        fitted = (np.bincount(labels, weights) > 0) | (not endless)
+        start = np.zeros(() if len(self.classes_) == 2 else fitted.sum())
         ratio = _checked_ratio(self.l1_ratio)
         l1, l2 = ratio / self.C, (1 - ratio) / (2 * self.C)
-        w, b = self._fit(models.log_loss, X, labels, weights, l1, l2, start)
+        numbers_among_fitted = np.maximum(np.cumsum(fitted) - 1, 0)[labels]
+        w, b = self._fit(models.log_loss, X, numbers_among_fitted, weights, l1, l2, start)
         if b.ndim and self.loss is None:  # softmax ignores what all classes have in common
             w, b = w if l1 else w - w.mean(1, keepdims=True), b - b.mean()
+            spread = np.eye(len(fitted))[fitted]
+            w, b = w @ spread, np.where(fitted, b @ spread, b.min() + _LOG_OF_ZERO)
         self.coef_, self.intercept_ = np.atleast_2d(w.T), np.atleast_1d(b)
         self._warn_unless_converged(self._separation(X, labels, weights))
         return self

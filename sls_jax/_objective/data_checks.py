@@ -1,7 +1,9 @@
 """The checks that each array of data goes through, whichever way it came in."""
 
+import re
 import warnings
 from collections.abc import Sequence
+from numbers import Number
 from typing import Any
 
 import jax
@@ -12,6 +14,8 @@ from sls_jax._core import trees
 
 _ROWS_SAMPLED = 128
 _MAX_ROUNDING = 2.0**-12  # of a column's range: half of float32's digits
+_TEXT_OR_DATE = re.compile("date|time|duration|period|string|utf8|binary|categorical|enum", re.I)
+_ENCODE = "Encode text and dates as numbers, and fill in or drop missing entries."
 
 
 class Table(np.ndarray):
@@ -33,7 +37,10 @@ def as_array(name: str, leaf: Any, first_row: int = 0) -> Any:
     """A JAX array, a NumPy array of numbers, or a CSR matrix. Only the last is checked in full."""
     if sparse.issparse(leaf):
         return _as_csr(name, leaf, first_row)
-    labels = list(leaf.columns) if hasattr(leaf, "columns") else None
+    labels = getattr(leaf, "column_names" if hasattr(leaf, "num_rows") else "columns", None)
+    labels = None if labels is None else list(labels)
+    if not isinstance(leaf, np.ndarray | jax.Array):
+        _refuse_text_and_dates(name, leaf, labels)
     if labels and _mixes_flags_and_numbers(leaf):
         leaf = leaf.to_numpy(float, na_value=np.nan)  # or pandas would box every entry
     array: Any = leaf if isinstance(leaf, jax.Array | np.memmap | Table) else np.asarray(leaf)
@@ -55,8 +62,9 @@ def as_array(name: str, leaf: Any, first_row: int = 0) -> Any:
             f"{name} has a masked entry in {place}. Drop that row, or fill it in with "
             ".filled(value). If the loss should ignore the entry, pass the mask as another array."
         )
-    if array.dtype.kind in "OSUmM":
-        array = _as_numbers(name, array.astype(object), labels, first_row)
+    _refuse_text_and_dates(name, array, None)
+    if array.dtype.kind == "O":
+        array = _as_numbers(name, array, labels, first_row)
     if labels is not None:
         array = array.view(Table)
         array.labels = labels
@@ -125,29 +133,39 @@ class Rounding:
             )
 
 
+def _refuse_text_and_dates(name: str, leaf: Any, labels: Sequence[Any] | None) -> None:
+    """By the dtype, since a frame turns a date into a number, and NumPy does so with "02139"."""
+    if hasattr(leaf, "num_rows"):  # Arrow
+        dtypes = leaf.schema.types
+    else:
+        dtypes = leaf.dtypes if labels else [getattr(leaf, "dtype", getattr(leaf, "type", None))]
+    for index, dtype in enumerate(dtypes):
+        if getattr(dtype, "kind", "") in set("SUTmM") or _TEXT_OR_DATE.search(str(dtype)):
+            raise TypeError(
+                f"{name}{_column([index], labels) if labels else ''} is not numbers: its dtype is "
+                f"{dtype}. {_ENCODE}"
+            )
+
+
 def _mixes_flags_and_numbers(frame: Any) -> bool:
     kinds = {getattr(dtype, "kind", "O") for dtype in getattr(frame, "dtypes", ())}
     return {"b"} < kinds <= set("biuf")
 
 
 def _as_numbers(name: str, objects: np.ndarray, labels: Any, first_row: int) -> np.ndarray:
-    try:
+    kinds = set(map(type, objects.flat))
+    if not (wrong := {kind for kind in kinds if not _is_number(kind)}):
         return objects.astype(float)
-    except (TypeError, ValueError):
-        index = next(i for i, entry in np.ndenumerate(objects) if not _is_number(entry))
+    index = next(i for i, entry in np.ndenumerate(objects) if type(entry) in wrong)
     raise TypeError(
         f"{name} is not all numbers: it has {objects[index]!r:.50} in "
-        f"{_place(index, labels, first_row)}. Encode text and dates as numbers, and fill in or "
-        "drop missing entries."
+        f"{_place(index, labels, first_row)}. {_ENCODE}"
     )
 
 
-def _is_number(entry: Any) -> bool:
-    try:
-        float(entry)
-    except (TypeError, ValueError):
-        return False
-    return True
+def _is_number(kind: type) -> bool:
+    """None becomes NaN, and is reported as that."""
+    return issubclass(kind, Number | np.bool_ | None) and kind is not np.timedelta64
 
 
 def _as_csr(name: str, matrix: Any, first_row: int) -> Any:

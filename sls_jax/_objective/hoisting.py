@@ -18,6 +18,7 @@ from jax import lax
 from jax.extend.core import Literal
 
 from sls_jax._core.types import PyTree
+from sls_jax._objective import sparse_products
 
 Run = Callable[..., Sequence[Any]]  # (values, *inputs) to outputs
 _JAX = os.path.dirname(jax.__file__) + os.sep
@@ -30,7 +31,8 @@ _helpers_met: "weakref.WeakKeyDictionary[Any, object]" = weakref.WeakKeyDictiona
 
 class Reader:
     def __init__(self) -> None:
-        self.met_custom_rule = self.met_old_trace = False
+        self.met_old_trace = False  # of one of the user's own functions, which JAX has kept
+        self.rules: list[Any] = []  # the equations whose derivatives come from outside JAX
         self._held: dict[str, list[Any]] = collections.defaultdict(list)
         self._token = object()
 
@@ -43,7 +45,7 @@ class Reader:
         """Describes a jaxpr together with its values."""
         if (key := _keys_of_jax.get(closed)) is None:
             key = self.read(closed, hoist=False)[0]
-            if _is_from_jax(closed) and not self.met_custom_rule:
+            if _is_from_jax(closed) and not self.rules:
                 _keys_of_jax[closed] = key
         return key
 
@@ -88,18 +90,21 @@ class Reader:
     def _step(self, eqn: Any, hoist: bool) -> tuple[Hashable, Run]:
         name, params = eqn.primitive.name, eqn.params
         inner = [p for p in _flat(params.values()) if hasattr(p, "eqns")]
-        for helper in (jaxpr for jaxpr in inner if not _is_from_jax(jaxpr)):
+        for helper in (jaxpr for jaxpr in inner if _LIBRARIES not in _source(jaxpr)):
             self.met_old_trace |= _helpers_met.setdefault(helper, self._token) is not self._token
-            self.met_custom_rule |= name in _WITH_RULES
         if name in _WITH_RULES:
+            self.rules += [] if _is_from_jax(params["call_jaxpr"]) else [eqn]
             return self.key(params["call_jaxpr"]), functools.partial(_bind, eqn)
         opened = hoist and name in _NESTED and not params.get("branches_platforms")
         if not opened or (name == "jit" and _is_from_jax(*inner)):
             return self._frozen(tuple(params.items())), functools.partial(_bind, eqn)
-        runs, rest = {}, dict(params)
+        runs: dict[str, Any] = {}
+        rest = dict(params)
         for label, param in params.items():
             if found := [self.read(p) for p in _flat([param]) if hasattr(p, "eqns")]:
                 rest[label], runs[label] = zip(*found, strict=True)
+        if name == "cond":
+            runs["shared"] = sparse_products.entry_types(eqn)
         return self._frozen(tuple(rest.items())), functools.partial(_NESTED[name], rest | runs)
 
     def _frozen(self, param: Any) -> Hashable:
@@ -142,6 +147,8 @@ def _alike(one: Any, other: Any, depth: int = 12) -> bool:
     """Whether two objects act alike. JAX wraps a callback anew in each trace."""
     if one is other or type(one) is not type(other) or depth == 0:
         return one is other
+    if isinstance(one, types.FunctionType) and one.__module__ == "equinox._errors":
+        return one.__code__ is other.__code__  # diffrax's checks only raise, with a random mark
     if isinstance(one, types.FunctionType):
         # A user's function may write to its variables, so it must have the very same ones.
         wrapper = one.__code__.co_filename.startswith(_LIBRARIES)
@@ -189,9 +196,13 @@ def _flat(params: Any) -> list[Any]:
     return [p for param in params for p in (param if isinstance(param, tuple) else [param])]
 
 
+def _source(closed: Any) -> str:
+    return getattr(closed, "jaxpr", closed).debug_info.func_src_info or ""
+
+
 def _is_from_jax(closed: Any) -> bool:
     """One of JAX's own functions. Those of its control flow wrap a user's."""
-    source = getattr(closed, "jaxpr", closed).debug_info.func_src_info or ""
+    source = _source(closed)
     return _JAX in source and "control_flow" not in source and "custom_" not in source
 
 
@@ -219,8 +230,19 @@ def _checkpoint(params: Any, values: PyTree, *inputs: Any) -> Sequence[Any]:
 
 
 def _switch(params: Any, values: PyTree, index: Any, *inputs: Any) -> Sequence[Any]:
-    branches = [functools.partial(branch, values, *inputs) for branch in params["branches"]]
-    return lax.switch(index, branches)
+    if not params["shared"]:
+        return lax.switch(
+            index, [functools.partial(b, values, *inputs) for b in params["branches"]]
+        )
+    # This is what JAX makes of a mapped cond, but it would copy a sparse matrix for each row.
+    shared, outputs = {entries.shape for entries in params["shared"]}, []
+    for number, branch in enumerate(params["branches"]):
+        guarded = [
+            x if jnp.shape(x) in shared else jnp.where(index == number, x, lax.stop_gradient(x))
+            for x in inputs
+        ]
+        outputs.append(branch(values, *guarded))
+    return [lax.select_n(index, *cases) for cases in zip(*outputs, strict=True)]
 
 
 def _while(params: Any, values: PyTree, *inputs: Any) -> Sequence[Any]:

@@ -1,5 +1,6 @@
 """A look at the loss before anything runs: is it a scalar, and what does an example cost?"""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,25 +11,18 @@ from jax.extend.core import Var
 
 from sls_jax._core import trees
 from sls_jax._core.types import PyTree
-from sls_jax._objective import tracing
+from sls_jax._objective import sparse_products, tracing
 from sls_jax._objective.mean_loss import Loss
 
 _CHUNK_BYTES = 2**28
+_COPIES_IN_A_BRANCH = 4
 
 
 def traced(loss: Loss, params: PyTree, example: PyTree, args: tuple[Any, ...]) -> tracing.Traced:
     """The loss as it is now. Call its program as `program(params, example, *args, values)`."""
 
     def checked(*arguments: Any) -> jax.Array:
-        try:
-            value = loss(*arguments)
-        except TypeError as error:
-            if "string indexing" not in str(error):
-                raise
-            raise TypeError(
-                f"The loss looks up a name in an array ({error}). A data frame's rows reach the "
-                "loss as plain arrays. To use its columns by name, pass dict(frame) as the data."
-            ) from error
+        value = loss(*arguments)
         if not trees.is_array(value) or jnp.shape(value) != ():
             shapes = jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", value)
             raise ValueError(
@@ -61,6 +55,11 @@ def _bytes_made_from(inputs: Sequence[Any], jaxpr: Any) -> int:
         varies = [isinstance(given, Var) and given in varying for given in equation.invars]
         if not any(varies):
             continue
+        if equation.primitive.name == "cond" and varies[0]:
+            # Each example takes its own branch, with its own copy of whatever the branches read.
+            shared = sparse_products.entry_types(equation)
+            varies = [given.aval not in shared for given in equation.invars]
+            total += _COPIES_IN_A_BRANCH * _bytes(list(itertools.compress(equation.invars, varies)))
         varying.update(equation.outvars)
         found = [p for p in jax.tree.leaves(equation.params) if hasattr(p, "eqns")]
         total += 0 if found else _bytes(equation.outvars)

@@ -36,6 +36,14 @@ def transposed(
     return _transposed_p.bind(u, spans, values, columns, length=width)
 
 
+def entry_types(eqn: Any) -> set[Any]:
+    """The types of the matrices' entries that an equation, or one nested in it, multiplies by."""
+    if eqn.primitive in (_times_p, _transposed_p):
+        return {entries.aval for entries in eqn.invars[2:]}
+    nested = (e for p in jax.tree.leaves(eqn.params) for e in getattr(p, "eqns", ()))
+    return set().union(*map(entry_types, nested))
+
+
 def _over_pieces(add: Callable[..., jax.Array], total: jax.Array, spans: jax.Array) -> jax.Array:
     """Fold `add(total, owners, pieces)`. Spare places in the last round have no real owner."""
     firsts, counts = spans.reshape(-1, 2).T

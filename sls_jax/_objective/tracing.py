@@ -6,6 +6,7 @@ is compared with earlier programs.
 """
 
 import contextlib
+import functools
 import hashlib
 import weakref
 from collections.abc import Callable, Hashable
@@ -64,15 +65,24 @@ def hoisted(function: Callable[..., Any], *inputs: PyTree, has_gradient: bool = 
     def closure_free(*arguments: PyTree) -> PyTree:
         return jax.tree.unflatten(structure, run(arguments[-1], *jax.tree.leaves(arguments[:-1])))
 
-    if has_gradient and reader.met_custom_rule:  # only the gradient shows what a rule reads
+    if has_gradient and reader.rules:  # only the gradient shows what a rule reads
+        known = _gradient_key(key, tuple(reader.rules))
         with contextlib.suppress(jax.errors.UnexpectedTracerError):
-            gradient, _ = _trace(jax.grad(closure_free), (*inputs, values))
-            if not any(isinstance(const, jax.core.Tracer) for const in gradient.consts):
-                key = key, Reader().key(gradient), jax.tree.structure(inputs)
-                return Traced(_interned(key, closure_free), values, jaxpr)
-        return _whole(function, inputs, has_gradient)  # the rule closes over a traced value
+            if not known:
+                gradient, _ = _trace(jax.grad(closure_free), (*inputs, values))
+                if not any(isinstance(const, jax.core.Tracer) for const in gradient.consts):
+                    known.append(Reader().key(gradient))
+        if not known:  # the rule closes over a traced value
+            return _whole(function, inputs, has_gradient)
+        key = key, *known
     key = key, structure, jax.tree.structure(inputs)
     return Traced(_interned(key, closure_free), values, jaxpr)
+
+
+@functools.lru_cache(4)
+def _gradient_key(key: Hashable, rules: tuple[Any, ...]) -> list[Hashable]:
+    """A place for it. Rules are the same objects again if a library's `jit` has kept them."""
+    return []
 
 
 def _whole(function: Callable[..., Any], inputs: PyTree, has_gradient: bool) -> Traced:

@@ -34,10 +34,38 @@ def prepared(
     """The same problem, with data that is either a stream or a tree of dense arrays."""
     if not isinstance(args, tuple):
         raise TypeError("args must be a tuple. For one argument, write args=(value,).")
+    args = as_numpy(args)
     if callable(data):
         return loss, data, args
     data = spool(data, max_rows) if isinstance(data, Iterator) else as_arrays(data)
-    return sparse_rows.without_matrices(loss, data, args)
+    return sparse_rows.without_matrices(_with_column_names(loss, data), data, args)
+
+
+def as_numpy(tree: PyTree) -> PyTree:
+    """With a NumPy array for each array of another library, such as a pandas Series."""
+
+    def convert(leaf: Any) -> Any:
+        return np.asarray(leaf) if hasattr(leaf, "__array__") and not trees.is_array(leaf) else leaf
+
+    return jax.tree.map(convert, tree)
+
+
+def _with_column_names(loss: Callable[..., Any], data: PyTree) -> Callable[..., Any]:
+    """A frame's row is an array, or a dict if the loss looks up names in it."""
+    labels = [getattr(leaf, "labels", None) for leaf in jax.tree.leaves(data)]
+
+    def on_rows(params: PyTree, example: PyTree, *args: Any) -> Any:
+        try:
+            return loss(params, example, *args)
+        except TypeError as error:
+            if "string indexing" not in str(error):
+                raise
+        rows, structure = jax.tree.flatten(example)
+        pairs = zip(labels, rows, strict=True)
+        named = [dict(zip(names, row, strict=True)) if names else row for names, row in pairs]
+        return loss(params, jax.tree.unflatten(structure, named), *args)
+
+    return on_rows if any(labels) else loss
 
 
 def as_arrays(data: PyTree) -> PyTree:
@@ -62,7 +90,7 @@ def check_on_host(data: PyTree) -> None:
     """Check the NumPy arrays among the leaves, a block at a time."""
     for name, leaf in _named(data):
         if isinstance(leaf, np.ndarray):
-            for block in _blocks(leaf):
+            for block in blocks(leaf):
                 checked_rows(name, leaf, block, device_dtype(leaf))
             Rounding(name).see(leaf).warn()
 
@@ -202,7 +230,7 @@ def _is_on_host(leaf: Any) -> bool:
     return plain and [device.platform for device in leaf.sharding.device_set] == ["cpu"]
 
 
-def _blocks(leaf: np.ndarray) -> list[slice]:
+def blocks(leaf: np.ndarray) -> list[slice]:
     step = 1 + _BLOCK_BYTES // (4 + leaf[:1].nbytes)
     return [slice(start, min(start + step, len(leaf))) for start in range(0, len(leaf), step)]
 
@@ -222,8 +250,8 @@ def _shuffle_on_host(data: PyTree, seed: Any, chunking: Chunking) -> tuple[PyTre
             slots[filled[block]] = _as_records(checked_rows(name, leaf, block, copy.dtype))
 
         # Rows are read in order and scattered, because data frames are stored by column.
-        blocks = _blocks(leaf)
-        list((pool.map if len(blocks) > 1 else map)(place, blocks))
+        parts = blocks(leaf)
+        list((pool.map if len(parts) > 1 else map)(place, parts))
         slots[empty] = slots[filled[0]]
         Rounding(name).see(leaf).warn()
         return copy

@@ -10,7 +10,6 @@ import os
 import time
 import uuid
 import warnings
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +36,13 @@ class Checkpoint:
     def __init__(self, directory: Path, driver: Driver, data: Any, fresh: Run) -> None:
         self.path, self.driver, self.data, self.due = directory / _FILE, driver, data, 0.0
         chunks = dataclasses.astuple(driver.inputs.source.chunking)[:4]
+        core = _core(fresh)
+        self.entries = core.keys()
         self.header: dict[str, Any] = {
             "version": VERSION,
             "run": identify(driver.plan, driver.inputs, data),
             "loss": digest_of_loss(driver.plan, driver.inputs),
-            "start": digest(_core(fresh)["x"]),
+            "start": digest(core["x"]),
             "memory": f"{fresh.progress.memory_tag} {chunks}",
         }
 
@@ -103,19 +104,21 @@ class Checkpoint:
 
     def _read(self, whole: bool) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """The file in the present format, unless it is of another run."""
-        try:
-            with self.path.open("rb") as file:
+        with self.path.open("rb") as file:
+            try:
                 stored = np.load(file)
                 header = json.loads(str(stored["header"]))
                 arrays = dict(stored) if whole else {}
-            version = header["version"]
-            if version == 1:
-                header, arrays = checkpoint_format_1.migrated(header, arrays, self.data)
-            run = dict(header["run"]) if version <= VERSION else {}
-        except (zipfile.BadZipFile, ValueError, LookupError, TypeError, EOFError) as error:
-            raise ValueError(
-                f"{self.path} is not a whole checkpoint of sls-jax. Move it away to start anew."
-            ) from error
+                version = header["version"]
+                if version == 1:
+                    header, arrays = checkpoint_format_1.migrated(header, arrays, self.data)
+                run = dict(header["run"]) if version <= VERSION else {}
+                if run and whole and (stored.zip.testzip() or self.entries - arrays.keys()):
+                    raise ValueError("An entry is damaged or missing.")
+            except Exception as error:  # damage can make zipfile and NumPy raise nearly anything
+                raise ValueError(
+                    f"{self.path} is not a whole checkpoint of sls-jax. Move it away to start anew."
+                ) from error
         if version > VERSION:
             raise ValueError(f"{self.path} has format {version}. Upgrade sls-jax to resume it.")
         for name, now in self.header["run"].items():

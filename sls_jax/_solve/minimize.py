@@ -13,7 +13,7 @@ import numpy as np
 
 from sls_jax._core.result import Result, Status
 from sls_jax._core.types import PyTree
-from sls_jax._objective import placement
+from sls_jax._objective import placement, user_data
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Loss
 from sls_jax._solve import terminal
@@ -128,7 +128,7 @@ def fit(
     l1: PyTree = None,
 ) -> Result:
     """`minimize`, for callers that report the outcome in their own way."""
-    method, given = resolve(method), params
+    method, params = resolve(method), (given := user_data.as_numpy(params))
     check_limits(max_passes, max_samples, tol)
     loss, data, args = prepared(loss, data, args, max_samples)
     params, data, args = placement.to_auto_axes((params, data, args))

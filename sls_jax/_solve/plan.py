@@ -14,7 +14,15 @@ from sls_jax._core.backend import namespace
 from sls_jax._core.checks import require_between
 from sls_jax._core.result import Status
 from sls_jax._core.types import PyTree
-from sls_jax._objective import loss_checks, placement, programs, sparse_rows, tracing, user_data
+from sls_jax._objective import (
+    integers,
+    loss_checks,
+    placement,
+    programs,
+    sparse_rows,
+    tracing,
+    user_data,
+)
 from sls_jax._objective.chunks import MAX_SAMPLE, Chunking
 from sls_jax._objective.constraints import Constraints
 from sls_jax._objective.flatten import Layout
@@ -66,6 +74,9 @@ class Plan:
         """For the loss as it is now. The `args` that come back end with what it closes over."""
         example = user_data.example_of(_drawn(data) if callable(data) else data)
         traced = loss_checks.traced(loss, layout.like, example, args)
+        integers.require_no_overflow(
+            traced.jaxpr, layout.like, example if callable(data) else data, args
+        )
         size = _STREAM_AS_ROWS if callable(data) else user_data.length(data)
         rows, groups = method._chunk_shape(size, layout)
         if (least := sparse_rows.least_group(loss, size, layout.size)) > 1:

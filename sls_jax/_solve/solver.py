@@ -69,6 +69,7 @@ def solver(
     def init(
         params: PyTree, data: Any = None, args: tuple[Any, ...] = (), key: Any = None
     ) -> SolverState:
+        params = user_data.as_numpy(params)
         plan, inputs = problem(Layout.of(params), data, args, seed_of(key))
         traced = any(
             isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((params, bounds, l1))

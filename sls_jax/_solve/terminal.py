@@ -61,8 +61,11 @@ def ctrl_c() -> Iterator[list[int]]:
     if ours:
         signal.signal(signal.SIGINT, note)
     try:
-        with contextlib.suppress(KeyboardInterrupt):
-            yield pressed
+        yield pressed
+    except (KeyboardInterrupt, Exception) as error:
+        # Inside a callback, as when a memory map is read, JAX turns the interrupt into an error.
+        if len(pressed) < 2 and not isinstance(error, KeyboardInterrupt):
+            raise
     finally:
         if ours:
             signal.signal(signal.SIGINT, signal.default_int_handler)

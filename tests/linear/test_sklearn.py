@@ -277,3 +277,13 @@ def test_stored_estimators_predict_clone_print_and_refit():
 def test_bad_options_are_named(model, weights, message):
     with pytest.raises((ValueError, TypeError), match=message):
         model.fit([[0.0], [1.0], [2.0]], [0, 1, 0], weights)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("absent", [0, 2])
+def test_a_class_with_no_weight_gets_no_probability(absent):
+    x, labels = np.random.default_rng(0).normal(size=(64, 3)), np.arange(64) % 4
+    kept = labels != absent
+    model = LineSearchClassifier().fit(x, labels, 1.0 * kept)
+    without = LineSearchClassifier().fit(x[kept], labels[kept]).predict_proba(x)
+    np.testing.assert_allclose(model.predict_proba(x), np.insert(without, absent, 0, 1), atol=1e-8)

@@ -1,10 +1,8 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 import pytest
 
-import sls_jax as sls
 from sls_jax._objective.loss_checks import affordable_rows, traced
 
 EXAMPLE = jax.ShapeDtypeStruct((1000,), np.float32)
@@ -39,6 +37,13 @@ def test_a_penalty_on_many_parameters_does_not(way, size):
     assert rows(WAYS_TO_CALL[way](lambda w, x: w[:1000] @ x + jnp.sum(w**2)), size) > 30_000
 
 
+def test_a_branch_on_the_example_copies_the_parameters_for_each():
+    def branching(w, x):
+        return jax.lax.cond(x[0] > 0, lambda: w[0], lambda: w[1])
+
+    assert rows(branching, 10**5) == pytest.approx(MEGABYTES_IN_A_CHUNK / (4 * 0.4), rel=0.05)
+
+
 def test_every_step_of_a_scan_counts():
     def recurrent(w, x):
         return jax.lax.scan(lambda state, step: (state * step, None), w, x)[0].sum()
@@ -54,9 +59,3 @@ def test_a_loss_that_has_no_weak_reference():
             return float(self) * outer(w, x)
 
     assert rows(Scaled(2)) == rows(outer)
-
-
-def test_a_name_in_a_frames_row_points_to_dict():
-    frame = pd.DataFrame({"age": [1.0, 2.0], "price": [3.0, 5.0]})
-    with pytest.raises(TypeError, match=r"price.*pass dict\(frame\)"):
-        sls.minimize(lambda mean, row: (mean - row["price"]) ** 2, 0.0, frame)

@@ -128,6 +128,21 @@ def test_another_callback_is_another_program():
     assert one.program is not other.program
 
 
+def test_a_differential_equation_is_the_same_program_again():
+    dx = pytest.importorskip("diffrax")
+
+    def loss(rate):
+        term = dx.ODETerm(lambda t, y, _: -factor * rate * y)
+        return dx.diffeqsolve(term, dx.Euler(), 0.0, 1.0, 0.25, 1.0, max_steps=4).ys[0]
+
+    programs = []
+    for factor in (1.0, 1.0, 2.0):
+        program, values, _ = hoisted(loss, 1.0)
+        programs.append(program)
+        assert factor == 1 or program(1.0, values) == pytest.approx((1 - factor / 4) ** 4)
+    assert programs[0] is programs[1]
+
+
 def test_closed_over_tracers_become_values():
     def outer(number):
         program, values, _ = hoisted(scanned(Knobs(number)), W)

@@ -102,7 +102,7 @@ def test_what_is_no_number_is_named():
     with pytest.raises(ValueError, match="NaN in row 5, column 'age'"):
         opened(frame)
     with pytest.raises(TypeError, match="'Oslo' in row 0, column 'city'"):
-        opened(pd.DataFrame({"age": X[:, 0], "city": "Oslo"}))
+        opened(pd.DataFrame({"age": X[:, 0], "city": "Oslo"}, dtype=object))
     with pytest.raises(ValueError, match=r"data\['price'\] has an inf in row 734\."):
         opened(dict(pd.DataFrame(with_entry(np.inf), columns=LABELS)))
     with pytest.raises(TypeError, match="fields as a dict"):

@@ -138,6 +138,20 @@ def test_a_damaged_or_newer_file_is_refused(tmp_path):
         run("arrays", tmp_path, checkpoint=tmp_path)
 
 
+def test_damage_at_any_place_is_refused_or_harmless(tmp_path):
+    expected = run("arrays", tmp_path, checkpoint=tmp_path)
+    whole = (path := tmp_path / "checkpoint.npz").read_bytes()
+    directory = whole.index(b"PK\x01\x02")
+    for place in (*range(directory, directory + 110), *range(0, len(whole), len(whole) // 40)):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        try:
+            found = run("arrays", tmp_path, checkpoint=tmp_path)
+        except ValueError as error:
+            assert "not a whole checkpoint" in str(error)
+        else:
+            np.testing.assert_allclose(found.params, expected.params, atol=1e-3)
+
+
 def test_a_foreign_file_is_named_and_kept(tmp_path):
     np.savez(tmp_path / "checkpoint.npz", header='{"model": "other"}')
     with pytest.raises(ValueError, match="checkpoint.npz is not a whole checkpoint of sls-jax"):

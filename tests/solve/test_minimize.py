@@ -17,7 +17,7 @@ from fits import least_squares, regression, regression_stream, squared_error
 from jax import export
 
 import sls_jax as sls
-from sls_jax._objective import programs
+from sls_jax._objective import programs, sources
 from sls_jax._solve import terminal
 
 METHODS = ["auto", "paquette-scheinberg"]
@@ -125,6 +125,24 @@ def test_ctrl_c_returns_the_run_so_far(presses):
     assert result.status == "interrupted" and len(result.history.value) == 2
     np.testing.assert_array_equal(result.params, points[-1])
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_second_ctrl_c_while_a_memory_map_is_read_returns_the_run(tmp_path, monkeypatch):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    np.save(tmp_path / "x.npy", DATA[0])
+
+    class Pressing(dict):
+        def __missing__(self, _):
+            for _ in range(2):
+                signal.getsignal(signal.SIGINT)(signal.SIGINT, None)
+
+    def sabotage(state):
+        monkeypatch.setattr(sources.HostTable, "alive", Pressing())
+
+    data = np.load(tmp_path / "x.npy", "r"), DATA[1]
+    with pytest.warns(UserWarning, match="interrupted"):
+        result = sls.minimize(squared_error, START, data, callback=sabotage)
+    assert len(result.history.value) == 1
 
 
 def test_the_progress_bar_shows_only_when_wanted(capsys):
