@@ -66,7 +66,7 @@ def _mean_products(
         (examples, sums), (batch, present) = so_far, chunk
 
         def total(x: jax.Array) -> jax.Array:
-            return jnp.sum(jnp.where(present, objective.losses(x, batch), 0))
+            return jnp.sum(jnp.where(present, objective.unpenalised.losses(x, batch), 0))
 
         times = product(total, objective.per_replica(x), by_differences)
         # One at a time, so that a chunk needs no more memory for a matrix than for a vector.
@@ -78,4 +78,8 @@ def _mean_products(
         Sample(limits[0], limits[1], key),
     )
     examples, sums = objective.total(objective.sweep(add, empty, sample))
-    return sums / jnp.maximum(examples, 1)
+    means = sums / jnp.maximum(examples, 1)
+    if objective.terms.penalty is None:
+        return means
+    times = product(objective.penalty, x, by_differences)
+    return lax.fori_loop(0, limits[2], lambda i, means: means.at[i].add(times(rows[i])), means)

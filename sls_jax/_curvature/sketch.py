@@ -74,7 +74,7 @@ def _bucket_sums(
 ) -> tuple[jax.Array, ...]:
     def add(so_far: tuple[jax.Array, ...], index: jax.Array, chunk: Chunk) -> tuple[jax.Array, ...]:
         slot = (index - limits[0]).astype(jnp.uint32) % slots
-        sizes, values, gradients = objective.group_sums(x, chunk)
+        sizes, values, gradients = objective.unpenalised.group_sums(x, chunk)
         return jax.tree.map(
             lambda total, more: lax.dynamic_update_index_in_dim(total, total[slot] + more, slot, 0),
             so_far,
@@ -83,4 +83,8 @@ def _bucket_sums(
 
     groups = objective.chunking.groups
     empty = tuple(jnp.zeros((slots, groups, width), x.dtype) for width in (2, len(x)))
-    return objective.total(objective.sweep(add, empty, Sample(limits[0], limits[1])))
+    scalars, gradients = objective.total(objective.sweep(add, empty, Sample(limits[0], limits[1])))
+    if objective.terms.penalty is None:
+        return scalars, gradients
+    sums = objective.with_penalty(x, scalars[..., 0], jnp.dstack([scalars[..., 1], gradients]))
+    return scalars.at[..., 1].set(sums[..., 0]), sums[..., 1:]

@@ -11,6 +11,9 @@ Words = TypeVar("Words", jax.Array, np.ndarray)  # uint32, on the device or on t
 
 MAX_SAMPLE = 2**28  # so that the evaluations of one step can be counted in int32
 _TURNS = 6  # with four, the rows of a group are measurably alike
+_LEAST_GRADIENTS = 8  # in a pass, to show their spread
+_CHEAP_ENTRIES = 2**20  # of all the gradients in a pass: about ten milliseconds
+_WORK_PER_ENTRY = 3  # the gradients then add about a third to the time of a pass
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +79,17 @@ class Chunking:
             rotations = np.lib.stride_tricks.sliding_window_view(np.hstack([grid, grid]), base, 1)
             grid = rotations[lines, _shifted(0 * lines, base, lines, turn, seed, back=True)].T
         return grid.T.ravel()
+
+
+def least_group(size: int, parameters: int, work: float) -> int:
+    """How many of `size` rows must share one gradient, which is dense even if they are not.
+
+    `work` is what a row costs: little, if it is sparse or looks up its own group's parameter.
+    """
+    if _WORK_PER_ENTRY * work >= parameters:
+        return 1
+    entries = max(_LEAST_GRADIENTS * parameters, _CHEAP_ENTRIES, size * work / _WORK_PER_ENTRY)
+    return 1 << int(size * parameters / entries).bit_length()
 
 
 def rounded_up(count: int) -> int:

@@ -13,7 +13,7 @@ from sls_jax._core import trees
 from sls_jax._core.types import PyTree
 from sls_jax._objective import loss_checks, placement, precision, programs, user_data
 from sls_jax._objective.flatten import Layout
-from sls_jax._objective.mean_loss import Loss
+from sls_jax._objective.loss_checks import Loss
 
 DIRECTIONS = 32  # Hessian-vector products at a time
 _MAX_ROWS = 4096
@@ -57,7 +57,7 @@ class Sweeps:
         if wide:
             example, layout = _widened(example), Layout(layout.structure, _widened(layout.leaves))
         loss, values, jaxpr = loss_checks.traced(loss, layout.like, example, args)
-        affordable = loss_checks.affordable_rows(jaxpr, layout.like, example)
+        affordable = loss_checks.cost(jaxpr, layout.like, example).rows
         affordable //= min(DIRECTIONS, layout.size)
         whole = 2 ** (user_data.length(data) - 1).bit_length()
         rows = max(1, min(affordable, _MAX_ENTRIES // layout.size, _MAX_ROWS, whole))

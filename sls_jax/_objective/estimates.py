@@ -61,24 +61,28 @@ def moments(
 
 def values(objective: Objective, x: jax.Array, trial: jax.Array, sample: Sample) -> Moments:
     """f(x), f(trial) and their paired difference. Each example costs two evaluations."""
+    points = jnp.stack([x, trial])
 
     def measure(chunk: Chunk) -> Moments:
         batch, present = chunk
-        before, after = jax.vmap(objective.losses, (0, None))(jnp.stack([x, trial]), batch)
+        before, after = jax.vmap(objective.unpenalised.losses, (0, None))(points, batch)
         rows = jnp.stack([before, after, after - before], 1)
         return Moments.of_groups(present.astype(x.dtype), jnp.where(present[:, None], rows, 0))
 
-    return moments(objective, measure, 3, sample)
+    found = moments(objective, measure, 3, sample)
+    before, after = jax.vmap(objective.penalty)(points)
+    return found._replace(mean=found.mean + jnp.stack([before, after, after - before]))
 
 
 def value_and_gradient(objective: Objective, x: jax.Array, sample: Sample) -> Moments:
     """f(x) followed by ∇f(x), in one vector. Each example costs one evaluation."""
 
     def measure(chunk: Chunk) -> Moments:
-        sizes, value_sums, gradient_sums = objective.group_sums(x, chunk)
+        sizes, value_sums, gradient_sums = objective.unpenalised.group_sums(x, chunk)
         return Moments.of_groups(sizes, jnp.column_stack([value_sums, gradient_sums]))
 
-    return moments(objective, measure, 1 + len(x), sample)
+    found = moments(objective, measure, 1 + len(x), sample)
+    return found._replace(mean=objective.with_penalty(x, 1, found.mean))
 
 
 class Enlarged(NamedTuple):

@@ -17,9 +17,9 @@ from sls_jax._objective.chunks import MAX_SAMPLE, Chunking
 from sls_jax._objective.constraints import Constraints
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.sources import Chunk, ShuffledCopy, Source, Stream
+from sls_jax._objective.terms import Terms
 
 Carry = TypeVar("Carry")
-Loss = Callable[..., jax.Array]
 
 
 class Sample(NamedTuple):
@@ -38,7 +38,7 @@ class Sample(NamedTuple):
 class Objective:
     """A loss and its examples, as the methods see them."""
 
-    loss: Loss
+    terms: Terms
     layout: Layout
     source: Source
     args: tuple[Any, ...]
@@ -52,7 +52,7 @@ class Objective:
         if not self.on_host:
             return function(self, *arrays, **static)
         source, stream = self._shared_source, getattr(self.source, "sample", None)
-        key = function, self.loss, self.layout, self.precision, tuple(static.items())
+        key = function, self.terms, self.layout, self.precision, tuple(static.items())
         found = programs.compiled(_apply, key, stream)(source, self.args, *arrays)
         return jax.tree.map(np.asarray, found)
 
@@ -106,8 +106,26 @@ class Objective:
     def losses(self, x: jax.Array, batch: PyTree) -> jax.Array:
         params = self.layout.unflatten(x)
         with jax.default_matmul_precision(self.precision):
-            values = jax.vmap(lambda example: self.loss(params, example, *self.args))(batch)
-        return values.astype(x.dtype)
+            values = jax.vmap(lambda row: self.terms.of_example(params, row, self.args))(batch)
+        values = values.astype(x.dtype)
+        return values if self.terms.penalty is None else values + self.penalty(x)
+
+    @property
+    def unpenalised(self) -> "Objective":
+        """For a sweep that adds the `penalty` at its end, and so not in every chunk."""
+        return dataclasses.replace(self, terms=dataclasses.replace(self.terms, penalty=None))
+
+    def penalty(self, x: jax.Array) -> jax.Array:
+        """The user's function, or zero. The L1 penalty is among the constraints."""
+        with jax.default_matmul_precision(self.precision):
+            return jnp.asarray(self.terms.of_params(self.layout.unflatten(x), self.args), x.dtype)
+
+    def with_penalty(self, x: jax.Array, sizes: Any, sums: jax.Array) -> jax.Array:
+        """Add it to sums over so many examples, which hold a value and then a gradient."""
+        if self.terms.penalty is None:
+            return sums
+        each = jnp.append(*jax.value_and_grad(self.penalty)(x))
+        return sums + jnp.tensordot(jnp.asarray(sizes, x.dtype), each, 0)
 
     def group_sums(self, x: jax.Array, chunk: Chunk) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The number of examples in each group, and the sums of their values and gradients."""
@@ -178,6 +196,6 @@ class Objective:
 
 
 def _apply(key: tuple[Any, ...], source: Source, args: tuple[Any, ...], *arrays: Any) -> Any:
-    function, loss, layout, precision, static = key
-    objective = Objective(loss, layout, source, args, precision=precision)
+    function, terms, layout, precision, static = key
+    objective = Objective(terms, layout, source, args, precision=precision)
     return function(objective, *arrays, **dict(static))

@@ -15,9 +15,6 @@ from sls_jax._objective.data_checks import device_dtype
 from sls_jax._objective.sources import static
 
 _PIECES_PER_ROW = 4  # on average. More would pad less, but need more bookkeeping
-_LEAST_GRADIENTS = 8  # in a pass, to show their spread
-_CHEAP_ENTRIES = 2**20  # of all the gradients in a pass: about ten milliseconds
-_DEPTH_PER_GRADIENT = 3  # the gradients then add about a third to the time of the products
 
 
 @jax.tree_util.register_dataclass
@@ -76,20 +73,22 @@ def without_matrices(
         return loss, data, args
     parts = [_in_pieces(leaf) if sparse.issparse(leaf) else (leaf, None) for leaf in leaves]
     dense, entries = zip(*parts, strict=True)
-    depth = max(leaf.nnz / max(leaf.shape[1], 1) for leaf in leaves if sparse.issparse(leaf))
+    per_row = sum(leaf.nnz / leaf.shape[0] for leaf in leaves if sparse.issparse(leaf))
     return (
-        _OnSparseRows(loss, widths, depth),
+        _OnSparseRows(loss, widths, per_row),
         jax.tree.unflatten(structure, dense),
         (entries, *args),
     )
 
 
-def least_group(loss: Callable[..., Any], size: int, parameters: int) -> int:
-    """How many of `size` rows must share one gradient, which is dense even if they are not."""
-    if not isinstance(loss, _OnSparseRows):
-        return 1
-    gradients = max(_LEAST_GRADIENTS, _CHEAP_ENTRIES / parameters, loss.depth / _DEPTH_PER_GRADIENT)
-    return 1 << int(size / gradients).bit_length()
+def without_entries(loss: Callable[..., Any], penalty: Callable[..., Any]) -> Callable[..., Any]:
+    """A penalty that takes the same `args` as the `loss` that `without_matrices` returned."""
+    skipped = isinstance(loss, _OnSparseRows)
+    return lambda params, *args: penalty(params, *args[skipped:])
+
+
+def entries_per_row(loss: Callable[..., Any]) -> float:
+    return loss.entries_per_row if isinstance(loss, _OnSparseRows) else 0
 
 
 def standard_size(size: int, least: int) -> int:
@@ -102,7 +101,7 @@ def standard_size(size: int, least: int) -> int:
 class _OnSparseRows:
     loss: Callable[..., Any]
     widths: tuple[int | None, ...]  # for each leaf of the data. None if it is dense
-    depth: float  # the mean number of entries in a column
+    entries_per_row: float
 
     def __call__(self, params: PyTree, example: PyTree, entries: Any, *args: Any) -> Any:
         leaves, structure = jax.tree.flatten(example)

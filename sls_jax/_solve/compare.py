@@ -1,6 +1,7 @@
 """Several methods on one problem, with one budget."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,7 +12,8 @@ from sls_jax._core import transition
 from sls_jax._core.result import Result, Status
 from sls_jax._core.types import PyTree
 from sls_jax._objective.flatten import Layout
-from sls_jax._objective.mean_loss import Loss, Objective, Sample
+from sls_jax._objective.loss_checks import Loss
+from sls_jax._objective.mean_loss import Objective, Sample
 from sls_jax._solve.minimize import minimize
 from sls_jax._solve.plan import prepared
 from sls_jax.methods._base import Iterate, Method, Move
@@ -37,6 +39,8 @@ def compare(
     tol: float | None = None,
     key: jax.Array | int | None = None,
     progress: bool | None = None,
+    penalty: Loss | None = None,
+    weights: Any = None,
 ) -> dict[str, Result]:
     """Run `minimize` with each method, from the same start and with the same budget.
 
@@ -64,15 +68,14 @@ def compare(
     if max_passes is None and max_samples is None:
         max_passes, max_samples = (_DEFAULT_PASSES, None) if finite else (None, _DEFAULT_SAMPLES)
 
-    def run(method: Method) -> Result:
-        limits: dict[str, Any] = {"max_passes": max_passes, "max_samples": max_samples, "tol": tol}
-        return minimize(loss, params, data, args, method, key=key, progress=progress, **limits)
+    limits: dict[str, Any] = {"max_passes": max_passes, "max_samples": max_samples, "tol": tol}
+    run = functools.partial(minimize, loss, key=key, penalty=penalty, weights=weights)
 
     results = {}
     for label, method in chosen.items():
-        result = run(method)
+        result = run(params, data, args, method, progress=progress, **limits)
         if result.status is not Status.NOT_FINITE:
-            score = minimize(loss, result.params, data, args, _Score(), key=key, progress=False)
+            score = run(result.params, data, args, _Score(), progress=False)
             result = dataclasses.replace(result, value=score.value)
         results[label] = result
         if result.status is Status.INTERRUPTED:

@@ -14,7 +14,7 @@ from scipy import special
 from sls_jax._core.types import PyTree
 from sls_jax._objective import derivatives, placement, precision, user_data
 from sls_jax._objective.flatten import Layout
-from sls_jax._objective.mean_loss import Loss
+from sls_jax._objective.loss_checks import Loss
 
 MAX_PARAMETERS = 4096  # the matrix then takes 128 MiB, and its eigenvalues some seconds
 _ROUND_OFF = 16  # of a sum over a chunk, in units of the dtype's epsilon

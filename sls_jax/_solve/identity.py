@@ -36,7 +36,8 @@ def digest_of_loss(plan: Plan, inputs: Inputs) -> str:
     stream = (
         f" {source.sample.digest} {digest(source.values)}" if isinstance(source, Stream) else ""
     )
-    return f"{plan.loss.digest} {digest(inputs.args[-1])}{stream}"
+    programs = " ".join(term.digest for term in (plan.terms.loss, plan.terms.penalty) if term)
+    return f"{programs} {digest(inputs.args[-1])}{stream}"
 
 
 def described(method: Any) -> str:

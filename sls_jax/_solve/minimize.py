@@ -11,11 +11,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from sls_jax._core import trees
 from sls_jax._core.result import Result, Status
 from sls_jax._core.types import PyTree
 from sls_jax._objective import placement, user_data
 from sls_jax._objective.flatten import Layout
-from sls_jax._objective.mean_loss import Loss
+from sls_jax._objective.loss_checks import Loss
+from sls_jax._objective.weights import attached
 from sls_jax._solve import terminal
 from sls_jax._solve.checkpoint import Checkpoint
 from sls_jax._solve.drivers import MAX_BLOCK, Driver, driver_for
@@ -51,6 +53,8 @@ def minimize(
     checkpoint: str | os.PathLike[str] | None = None,
     bounds: tuple[PyTree, PyTree] | None = None,
     l1: PyTree = None,
+    penalty: Loss | None = None,
+    weights: Any = None,
 ) -> Result:
     """Minimise the mean of `loss` over `data`, choosing step sizes and sample sizes as it goes.
 
@@ -79,6 +83,8 @@ def minimize(
         bounds: `(lower, upper)`. Each is None, a number, or a tree like `params` with None, a
             number or an array in place of any part. The loss is never evaluated outside.
         l1: A number or such a tree. Adds Σ l1·|w| to the mean loss, and to `result.value`.
+        penalty: `penalty(params, *args)`, a smooth scalar that is added in the same way.
+        weights: One for each row. A weight of 3 is the row three times, and 0 leaves it out.
 
     Examples:
         >>> import numpy as np, sls_jax as sls
@@ -104,6 +110,8 @@ def minimize(
         checkpoint=checkpoint,
         bounds=bounds,
         l1=l1,
+        penalty=penalty,
+        weights=weights,
     )
     if result.notes or result.status in _SURPRISING:
         warnings.warn(f'minimize ended as "{result.status}". {result.advice}', stacklevel=2)
@@ -126,21 +134,26 @@ def fit(
     checkpoint: str | os.PathLike[str] | None = None,
     bounds: tuple[PyTree, PyTree] | None = None,
     l1: PyTree = None,
+    penalty: Loss | None = None,
+    weights: Any = None,
 ) -> Result:
     """`minimize`, for callers that report the outcome in their own way."""
     method, params = resolve(method), (given := user_data.as_numpy(params))
+    _require_concrete((params, data, args, key, bounds, l1, weights, tol, jax.device_put(0)))
     check_limits(max_passes, max_samples, tol)
     loss, data, args = prepared(loss, data, args, max_samples)
-    params, data, args = placement.to_auto_axes((params, data, args))
+    params, data, args, weights = placement.to_auto_axes((params, data, args, weights))
     layout = Layout.of(params, placement.vector_sharding(params))
     start = _finite_start(layout, params)
 
     with placement.mesh_context((params, data, args)):
-        plan, args = Plan.of(loss, method, layout, data, args)
+        data = attached(data, weights, layout.dtype)
+        plan, args = Plan.of(loss, method, layout, data, args, penalty=penalty)
         constraints = plan.constraints(bounds, l1)
         if constraints is not None:
             constraints.require_inside(layout, start)
         source, _table = plan.open(data, np.asarray(seed_of(key)))
+        _require_concrete((source, args))  # with what the user's functions close over
         driver = driver_for(plan, Inputs(source, args, constraints))
         run = Run.of(plan, driver.start(params), max_passes, max_samples, tol)
         saver = None if checkpoint is None else Checkpoint(Path(checkpoint), driver, data, run)
@@ -174,6 +187,15 @@ def fit(
     ):
         raise ValueError(f"The start is not finite. {result.advice}")
     return result
+
+
+def _require_concrete(tree: PyTree) -> None:
+    """Under `jit`, even `device_put(0)` is traced."""
+    if trees.is_traced(tree):
+        raise TypeError(
+            "minimize runs a Python loop, so it cannot be used under jit, vmap or grad. Use "
+            "sls.argmin, which takes the same loss and data, and works under all three."
+        )
 
 
 def _finite_start(layout: Layout, params: PyTree) -> np.ndarray:

@@ -14,20 +14,14 @@ from sls_jax._core.backend import namespace
 from sls_jax._core.checks import require_between
 from sls_jax._core.result import Status
 from sls_jax._core.types import PyTree
-from sls_jax._objective import (
-    integers,
-    loss_checks,
-    placement,
-    programs,
-    sparse_rows,
-    tracing,
-    user_data,
-)
-from sls_jax._objective.chunks import MAX_SAMPLE, Chunking
+from sls_jax._objective import placement, programs, sparse_rows, tracing, user_data
+from sls_jax._objective.chunks import MAX_SAMPLE, Chunking, least_group
 from sls_jax._objective.constraints import Constraints
 from sls_jax._objective.flatten import Layout
-from sls_jax._objective.mean_loss import Loss, Objective
+from sls_jax._objective.loss_checks import Loss
+from sls_jax._objective.mean_loss import Objective
 from sls_jax._objective.sources import Source, Stream, as_key
+from sls_jax._objective.terms import Terms
 from sls_jax._solve.state import Progress
 from sls_jax.methods._base import Method
 
@@ -54,7 +48,7 @@ class Inputs(NamedTuple):
 class Plan:
     """What is fixed at compilation, besides shapes."""
 
-    loss: tracing.Program
+    terms: Terms
     method: Method
     layout: Layout
     chunk_shape: tuple[int, int]  # the rows and the groups of gradients that a chunk should have
@@ -70,20 +64,17 @@ class Plan:
         data: Any,
         args: tuple[Any, ...],
         axis_name: Hashable | None = None,
+        penalty: Loss | None = None,
     ) -> tuple["Plan", tuple[Any, ...]]:
         """For the loss as it is now. The `args` that come back end with what it closes over."""
-        example = user_data.example_of(_drawn(data) if callable(data) else data)
-        traced = loss_checks.traced(loss, layout.like, example, args)
-        integers.require_no_overflow(
-            traced.jaxpr, layout.like, example if callable(data) else data, args
-        )
+        arrays = _drawn(data) if callable(data) else data
+        terms, args, cost = Terms.of(loss, penalty, layout.like, arrays, args)
         size = _STREAM_AS_ROWS if callable(data) else user_data.length(data)
         rows, groups = method._chunk_shape(size, layout)
-        if (least := sparse_rows.least_group(loss, size, layout.size)) > 1:
+        work = cost.work + sparse_rows.entries_per_row(loss)
+        if (least := least_group(size, layout.size, work)) > 1:
             rows, groups = max(rows, least), max(2, min(groups, rows // least))
-        rows = min(rows, loss_checks.affordable_rows(traced.jaxpr, layout.like, example))
-        plan = cls(traced.program, method, layout, (rows, groups), axis_name)
-        return plan, (*args, traced.values)
+        return cls(terms, method, layout, (min(rows, cost.rows), groups), axis_name), args
 
     def chunking(self, data: PyTree, shards: int = 1) -> Chunking:
         rows, groups = (max(2, wanted // shards) for wanted in self.chunk_shape)
@@ -124,7 +115,7 @@ class Plan:
     def objective(self, inputs: Inputs, on_host: bool = False) -> Objective:
         source, args, constraints = inputs
         return Objective(
-            self.loss,
+            self.terms,
             self.layout,
             source,
             args,

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from sls_jax._core import trees
 from sls_jax._core.types import PyTree
 from sls_jax._objective import placement, user_data
 from sls_jax._objective.flatten import Layout
-from sls_jax._objective.mean_loss import Loss
+from sls_jax._objective.loss_checks import Loss
 from sls_jax._objective.sources import Arrays
+from sls_jax._objective.weights import attached
 from sls_jax._solve.plan import Inputs, Limits, Plan, check_limits, prepared, seed_of
 from sls_jax._solve.state import Progress, SolverState, opened, sealed
 from sls_jax.methods._base import Method
@@ -33,6 +35,8 @@ def solver(
     tol: float | None = None,
     bounds: tuple[PyTree, PyTree] | None = None,
     l1: PyTree = None,
+    penalty: Loss | None = None,
+    weights: Any = None,
     axis_name: Hashable | None = None,
 ) -> Solver:
     """What `minimize` runs, as two pure functions for your own `jit`, `scan` and `vmap`.
@@ -40,6 +44,7 @@ def solver(
     `init(params, data, args=(), key=None)` returns a state, and `step(state, data, args=())` makes
     one trial. Give both the same data and `args`: arrays, or a stream. The state has `params`,
     `value`, `linesearch`, `status`, `done`, `success`, `passes` and `samples`.
+    It cannot be differentiated: use `argmin` for that.
 
     Args:
         axis_name: The `pmap` or `shard_map` axis over which the data is split, in equal parts.
@@ -58,7 +63,8 @@ def solver(
 
     def problem(layout: Layout, data: Any, args: tuple[Any, ...], seed: Any) -> tuple[Plan, Inputs]:
         example_loss, data, args = prepared(loss, data, args, None)
-        plan, args = Plan.of(example_loss, chosen, layout, data, args, axis_name)
+        data = attached(data, weights, layout.dtype, axis_name)
+        plan, args = Plan.of(example_loss, chosen, layout, data, args, axis_name, penalty)
         # However the data is sharded, it is one part here, and the compiler splits the work.
         source = (
             plan.stream(data, seed) if callable(data) else Arrays(data, seed, plan.chunking(data))
@@ -71,10 +77,7 @@ def solver(
     ) -> SolverState:
         params = user_data.as_numpy(params)
         plan, inputs = problem(Layout.of(params), data, args, seed_of(key))
-        traced = any(
-            isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((params, bounds, l1))
-        )
-        if inputs.constraints is not None and not traced:
+        if inputs.constraints is not None and not trees.is_traced((params, bounds, l1)):
             inputs.constraints.require_inside(
                 plan.layout, plan.layout.flatten(placement.to_host(params))
             )
@@ -100,6 +103,7 @@ def start(plan: Plan, inputs: Inputs, params: PyTree) -> Progress:
 
 def _advance(plan: Plan, inputs: Inputs, now: Progress, limits: Limits) -> Progress:
     """Move until a trial is made or the run ends."""
+    inputs, now = _without_derivative((inputs, now))
     if isinstance(source := inputs.source, Arrays):
         inputs = inputs._replace(
             source=user_data.by_shard(source.data, source.seed, source.chunking)
@@ -107,8 +111,22 @@ def _advance(plan: Plan, inputs: Inputs, now: Progress, limits: Limits) -> Progr
     objective = plan.objective(inputs)
     if now.memory_tag != plan.method._memory_tag:
         now = plan.rebuilt(objective, now)
-    return lax.while_loop(
+    after, _ = lax.while_loop(
         lambda carry: ~carry[0].done & ~carry[1],
         lambda carry: plan.move(objective, carry[0], limits),
         (now, jnp.bool_(False)),
-    )[0]
+    )
+    return _without_derivative(after)  # a loss may also close over a traced value
+
+
+@jax.custom_jvp
+def _without_derivative(tree: PyTree) -> PyTree:
+    return tree
+
+
+@_without_derivative.defjvp
+def _refuse(*_: Any) -> Any:
+    raise TypeError(
+        "solver cannot be differentiated: the derivative of its trials is not that of the minimum. "
+        "Use sls.argmin, or apply jax.lax.stop_gradient to what you give the solver."
+    )

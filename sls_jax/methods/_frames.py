@@ -52,14 +52,14 @@ class Buckets(NamedTuple):
         """Each group of a chunk has so many `slots`, which the chunks take in turn."""
 
         def add(so_far: Buckets, index: jax.Array, chunk: Chunk) -> Buckets:
-            sizes, values, gradients = objective.group_sums(x, chunk)
+            sizes, values, gradients = objective.unpenalised.group_sums(x, chunk)
             more = cls(sizes, jnp.column_stack([values, gradients]))
             return jax.tree.map(lambda old, new: old.at[index % slots].add(new), so_far, more)
 
         shape = slots, objective.chunking.groups
         empty = cls(jnp.zeros(shape, x.dtype), jnp.zeros((*shape, 1 + len(x)), x.dtype))
         sizes, sums = objective.total(objective.sweep(add, empty, sample))
-        return cls(sizes.ravel(), sums.reshape(sizes.size, -1))
+        return cls(sizes.ravel(), objective.with_penalty(x, sizes, sums).reshape(sizes.size, -1))
 
     @property
     def examples(self) -> jax.Array:

@@ -13,7 +13,8 @@ from sls_jax._core.result import Result
 from sls_jax._core.types import PyTree
 from sls_jax._objective import estimates, placement
 from sls_jax._objective.flatten import Layout
-from sls_jax._objective.mean_loss import Loss, Sample
+from sls_jax._objective.loss_checks import Loss
+from sls_jax._objective.mean_loss import Sample
 from sls_jax._solve.minimize import minimize
 from sls_jax._solve.plan import Inputs, Plan, prepared, seed_of
 from sls_jax._solve.state import SolverState, opened

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from sls_jax._objective.loss_checks import affordable_rows, traced
+from sls_jax._objective.loss_checks import cost, traced
 
 EXAMPLE = jax.ShapeDtypeStruct((1000,), np.float32)
 MEGABYTES_IN_A_CHUNK = 268
@@ -11,7 +11,7 @@ MEGABYTES_IN_A_CHUNK = 268
 
 def rows(loss, size=1000):
     params = jax.ShapeDtypeStruct((size,), np.float32)
-    return affordable_rows(traced(loss, params, EXAMPLE, ()).jaxpr, params, EXAMPLE)
+    return cost(traced(loss, params, EXAMPLE, ()).jaxpr, params, EXAMPLE).rows
 
 
 def outer(w, x):

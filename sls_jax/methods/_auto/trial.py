@@ -144,16 +144,17 @@ def paired_change(
     Returns the estimate, whether it became that accurate, and where it stopped.
     """
     unit, threshold, below, above = numbers
+    penalty = jnp.diff(jax.vmap(objective.penalty)(points))[0]
 
     def measure(chunk: Chunk) -> jax.Array:
         batch, present = chunk
-        before, after = jax.vmap(objective.losses, (0, None))(points, batch)
+        before, after = jax.vmap(objective.unpenalised.losses, (0, None))(points, batch)
         change = jnp.where(present, (after - before) / unit, 0)
         return jnp.stack([present.astype(unit.dtype), change, change**2]) @ jnp.ones_like(change)
 
     def rough(sums: jax.Array) -> jax.Array:
         count, mean = sums[0], sums[1] / sums[0]
-        error = jnp.where(unit * mean <= threshold, below, above)
+        error = jnp.where(unit * mean + penalty <= threshold, below, above)
         return sums[2] / count - mean**2 > (count - 1) * (error / unit) ** 2
 
     def unfinished(carry: tuple[jax.Array, jax.Array]) -> jax.Array:
@@ -165,4 +166,4 @@ def paired_change(
         return index + 1, sums + objective.total(objective.on_chunk(measure, index))
 
     stop, sums = lax.while_loop(unfinished, extend, (limits[0], jnp.zeros(3, unit.dtype)))
-    return unit * sums[1] / sums[0], ~rough(sums), stop
+    return unit * sums[1] / sums[0] + penalty, ~rough(sums), stop

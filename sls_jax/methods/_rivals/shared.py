@@ -77,10 +77,10 @@ def window(start: jax.Array, chunks: jax.Array) -> Sample:
 def mean_loss(objective: Objective, x: jax.Array, sample: Sample) -> jax.Array:
     def measure(chunk: Chunk) -> Moments:
         batch, present = chunk
-        total = jnp.sum(jnp.where(present, objective.losses(x, batch), 0))
+        total = jnp.sum(jnp.where(present, objective.unpenalised.losses(x, batch), 0))
         return Moments.of_groups(present.sum(dtype=x.dtype)[None], total[None, None])
 
-    return estimates.moments(objective, measure, 1, sample).mean[0]
+    return estimates.moments(objective, measure, 1, sample).mean[0] + objective.penalty(x)
 
 
 def gradient_error(
