@@ -5,9 +5,10 @@ from sls_jax._core.result import History, Result, Status
 from sls_jax._core.transition import LinesearchState
 from sls_jax._metrics import metrics
 from sls_jax._solve.compare import compare
-from sls_jax._solve.covariance import Covariance, covariance
 from sls_jax._solve.minimize import minimize
 from sls_jax._solve.solver import solver
+from sls_jax._solve.standard_errors.covariance import covariance
+from sls_jax._solve.standard_errors.table import Covariance
 from sls_jax._solve.state import SolverState
 from sls_jax._training.accumulating import (
     AccumulatingLinesearchState,

@@ -28,7 +28,6 @@ _ELEMENTWISE: dict[str, Any] = {
     "sign": np.sign,
     "max": np.maximum,
     "min": np.minimum,
-    "_power": np.power,
     "floor_divide": lambda x, y: x // np.where(y == 0, 1, y),
     "remainder": lambda x, y: np.where(x * y > 0, np.minimum(abs(x), abs(y)), abs(y)) * np.sign(y),
     "shift_left": lambda x, y: x * 2**y,
@@ -92,6 +91,7 @@ def _follow(closed: Any, inputs: Sequence[_Range | None]) -> list[_Range | None]
         given = [read(atom) if _is_integer(atom) else None for atom in eqn.invars]
         name = eqn.params.get("name") if eqn.primitive.name == "jit" else eqn.primitive.name
         inner = [p for p in jax.tree.leaves(eqn.params) if hasattr(p, "eqns")]
+        given = given[name == "select_n" :]  # either case may be chosen
         integer = any(map(_is_integer, eqn.outvars))
         if inner and not (integer and name in _ELEMENTWISE):
             for body in inner if any(given) else ():  # of several branches, the last one stands

@@ -139,9 +139,9 @@ def fit(
 ) -> Result:
     """`minimize`, for callers that report the outcome in their own way."""
     method, params = resolve(method), (given := user_data.as_numpy(params))
-    _require_concrete((params, data, args, key, bounds, l1, weights, tol, jax.device_put(0)))
     check_limits(max_passes, max_samples, tol)
     loss, data, args = prepared(loss, data, args, max_samples)
+    _require_concrete((params, data, args, key, bounds, l1, weights, jax.device_put(0)))
     params, data, args, weights = placement.to_auto_axes((params, data, args, weights))
     layout = Layout.of(params, placement.vector_sharding(params))
     start = _finite_start(layout, params)

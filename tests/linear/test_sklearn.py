@@ -19,6 +19,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
 from sls_jax._linear.separation import separable_class
+from sls_jax._objective import programs
 from sls_jax.sklearn import LineSearchClassifier, LineSearchRegressor
 
 pytestmark = [
@@ -124,20 +125,17 @@ def test_wide_sparse_input_takes_few_passes_and_reaches_the_optimum_in_any_units
     np.testing.assert_allclose(model.coef_, theirs.coef_, atol=1e-4)
 
 
-def test_a_grid_search_with_a_custom_loss_traces_for_the_first_fit_only():
-    traces = []
-
+def test_a_grid_search_with_a_custom_loss_shares_its_compiled_code():
     def squared_hinge(score, label, margin):
-        traces.append(1)
         return jax.nn.relu(margin - (2 * label - 1) * score) ** 2
 
     X, y = (part[:500] for part in load_breast_cancer(return_X_y=True))
     model = LineSearchClassifier(loss=functools.partial(squared_hinge, margin=1))
     pipeline = make_pipeline(StandardScaler(), model)
     clone(pipeline).fit(X, y)
-    first = len(traces)
+    first = programs.compiled.cache_info().misses
     search = GridSearchCV(pipeline, {"linesearchclassifier__C": [0.01, 1, 10]}, cv=3).fit(X, y)
-    assert len(traces) == first > 0
+    assert programs.compiled.cache_info().misses == first
     assert search.best_score_ > 0.95
     assert not hasattr(model, "predict_proba")
 

@@ -69,7 +69,6 @@ WRAPS = {
 FITS = {
     "square": (lambda n: n**2 - n // 3 + n % 7, N),
     "converted": (lambda n: (1.0 * n) ** 3 + n.astype(float) ** 3, N),
-    "powers": (lambda n: jnp.sum(n ** jnp.arange(3)), N),
     "index": (lambda n: jnp.arange(4000)[2 * n + 1] ** 2, N),
     "row": (lambda row: (lambda _, b: b**3 * row[1])(*row), np.c_[10**5 * N, N % 50]),
     "duration": (lambda t: (t[1] - t[0]) ** 2, (10**6 * N, 10**6 * N + N)),

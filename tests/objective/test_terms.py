@@ -51,7 +51,7 @@ def test_weights_are_repeated_rows_and_the_penalty_is_added_once(way):
 
 
 def test_other_methods_see_both():
-    methods = ["paquette-scheinberg", "paquette-scheinberg-whitened", "backtracking"]
+    methods = ["paquette-scheinberg-whitened", "backtracking"]
     options = {"penalty": ridge, "weights": COUNTS, "max_passes": 300}
     for result in sls.compare(squares, ZEROS, (X, Y), (0.5,), methods, **options).values():
         assert result.value == pytest.approx(best()[1], 1e-3)

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from jax.flatten_util import ravel_pytree
-from scipy import sparse
+from scipy import sparse, stats
 
 import sls_jax as sls
 
@@ -68,6 +68,110 @@ def test_every_kind_of_data_gives_the_same_matrix(way, tmp_path):
     if "batches" in way:
         data = ((x[i : i + 700], Y[i : i + 700]) for i in range(0, ROWS, 700))
     np.testing.assert_allclose(sls.covariance(squares, BEST, data).matrix, SANDWICH, rtol=1e-7)
+
+
+@pytest.mark.parametrize("kind", ["sandwich", "hessian", "groups"])
+def test_weights_are_repeated_rows_and_groups_agree_with_statsmodels(kind):
+    glm = pytest.importorskip("statsmodels.genmod.generalized_linear_model")
+    rng = np.random.default_rng(2)
+    counts, labels = rng.poisson(2, ROWS), (40 * rng.random(ROWS) ** 2).astype(int)
+    y = rng.poisson(np.exp(SCORE + rng.normal(size=40)[labels] / 3))
+    model = glm.GLM(*(np.repeat(a, counts, 0) for a in (y, X)), glm.families.Poisson())
+    ours, theirs = {"kind": kind}, {"cov_type": "HC0" if kind == "sandwich" else "nonrobust"}
+    if kind == "groups":
+        ours = {"groups": pd.Series(labels).map("firm {}".format)}
+        theirs = {"cov_type": "cluster", "cov_kwds": {"groups": np.repeat(labels, counts)}}
+    peer = model.fit(tol=1e-10, wls_method="qr", **theirs)
+    found = sls.covariance(poisson, peer.params, (X, y), weights=counts, **ours)
+    np.testing.assert_allclose(found.standard_errors, peer.bse, rtol=1e-5)
+
+
+def test_a_penalty_adds_to_the_hessian_and_not_to_the_spread():
+    inverse = np.linalg.inv(CLEAN.T @ CLEAN / ROWS + 0.6 * np.eye(3))
+    w = inverse @ CLEAN.T @ Y / ROWS
+    spread = np.cov(CLEAN.T * (CLEAN @ w - Y), ddof=0)
+    found = sls.covariance(
+        lambda w, row, _: squares(w, row), w, (CLEAN, Y), (0.3,), penalty=lambda w, k: k * w @ w
+    )
+    np.testing.assert_allclose(found.matrix, inverse @ spread @ inverse / ROWS, rtol=1e-7)
+
+
+def test_random_intercepts_have_the_errors_of_a_mixed_model_and_no_sandwich():
+    group = np.arange(600) % 20
+    y = Y[:600] + 3 * Y[-20:][group]
+    u = (np.bincount(group, y) / 30 - y.mean()) * 30 / 31
+
+    def errors(kind):
+        return sls.covariance(
+            lambda p, row: (row[0] - p["b"] - p["u"][row[1]]) ** 2 / 2,
+            {"b": y.mean(), "u": u},
+            (y, group),
+            kind=kind,
+            penalty=lambda p: p["u"] @ p["u"] / (2 * 600),
+        ).standard_errors
+
+    assert errors("hessian")["b"] == pytest.approx(np.sqrt(1 / 20 + 1 / 600))
+    with pytest.raises(ValueError, match="Only a penalty"):
+        errors("sandwich")
+
+
+def test_a_level_with_one_row_has_no_sandwich():
+    x = np.column_stack([X[:, :3], np.arange(ROWS) == 7])
+    with pytest.raises(ValueError, match=r"one or two rows decide params\[3\]\."):
+        sls.covariance(squares, least_squares(x, Y)[0] + [0, 0, 0, 1e-3], (x, Y))
+
+
+def absolute(w, example, width, ridge):
+    residual = example[0] @ w - example[1]
+    return jnp.sqrt(residual**2 + width**2) + ridge * w @ w
+
+
+@pytest.mark.parametrize(("width", "ridge"), [(1e-4, 0), (1e-7, 0.01), (0.3, 0)])
+def test_a_sharp_bend_is_refused_and_a_wide_one_is_not(width, ridge):
+    data, args = (CLEAN[:1000], Y[:1000]), (float(width), float(ridge))
+    w = sls.minimize(absolute, np.zeros(3), data, args, max_passes=300).params
+    if width > 0.1:
+        assert np.all(abs(sls.covariance(absolute, w, data, args).standard_errors - 0.07) < 0.03)
+    else:
+        with pytest.raises(ValueError, match="kink"):
+            sls.covariance(absolute, w, data, args)
+
+
+@pytest.mark.parametrize("ridge", [0.0, 0.01])
+def test_so_is_a_kink(ridge):
+    def loss(w, y):
+        return abs(w - y) + ridge * w**2
+
+    with pytest.raises(ValueError, match="kink"):
+        sls.covariance(loss, np.median(Y), Y)
+
+
+def test_a_loss_with_no_data_a_numpy_array_or_a_gradient_that_has_no_derivative():
+    @jax.custom_vjp
+    def cube(w):
+        return w**3
+
+    def backward(w, cotangent):
+        return (
+            jax.lax.while_loop(
+                lambda c: c[0] < 2, lambda c: (c[0] + 1, c[1] * w), (0, 3 * cotangent)
+            )[1],
+        )
+
+    cube.defvjp(lambda w: (w**3, w), backward)
+    best = np.array([1.0, 2.0])
+    found = sls.covariance(lambda w: jnp.sum(cube(w) / 3 - w * best**2), best, kind="hessian")
+    np.testing.assert_allclose(found.matrix, np.diag(1 / (2 * best)), atol=1e-8)
+
+
+def test_random_draws_are_those_of_the_fit():
+    def draws():
+        return jnp.exp(jax.random.normal(jax.random.key(0), (4,)))
+
+    fixed = np.asarray(draws(), float)
+    gain = fixed.mean() / np.mean(fixed**2)
+    found = sls.covariance(lambda w, y: jnp.mean((w * draws() - y) ** 2), gain * Y.mean(), Y)
+    assert found.standard_errors == pytest.approx(gain * Y.std() / np.sqrt(ROWS), 1e-5)
 
 
 def test_sharded_data():
@@ -138,8 +242,10 @@ def test_a_tree_of_parameters_and_its_table():
     assert jax.tree.map(np.shape, found.standard_errors) == jax.tree.map(np.shape, params)
     np.testing.assert_allclose(ravel_pytree(found.standard_errors)[0], errors, rtol=1e-6)
     name, *numbers = re.split(r"  +\[?|, (?=-?\d+\.)|\]$", repr(found).splitlines()[-1])[:-1]
-    expected = BEST[3], errors[3], BEST[3] - 1.96 * errors[3], BEST[3] + 1.96 * errors[3]
-    assert name == "slopes[0, 2]" and list(map(float, numbers)) == pytest.approx(expected, 1e-3)
+    b, error = BEST[3], errors[3]
+    z, p = round(b / error, 2), float(f"{2 * stats.norm.sf(b / error):.2g}")
+    expected = b, error, z, p, b - 1.96 * error, b + 1.96 * error
+    assert name == "slopes[0, 2]" and list(map(float, numbers)) == pytest.approx(expected, 1e-3, 0)
     assert "<td>&lt;b&gt;</td>" in found._repr_html_()
     long = repr(sls.Covariance(np.zeros(100), np.eye(100), "hessian"))
     assert "(40 more)" in long and "params[99]" in long
@@ -178,6 +284,15 @@ def test_a_point_that_is_not_stationary_gets_a_warning_and_an_exact_fit_does_not
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
+        ({"weights": -np.ones(ROWS)}, "not negative"),
+        ({"weights": np.full(ROWS, 1 / ROWS)}, "counting each by its weight"),
+        ({"groups": np.arange(7)}, "one label for each row"),
+        ({"groups": np.arange(ROWS) % 4}, "too few groups"),
+        ({"groups": np.where(Y > 0, Y, np.nan)}, "missing label"),
+        ({"groups": ["a", None] * (ROWS // 2)}, "missing label"),
+        ({"groups": np.arange(ROWS), "kind": "hessian"}, "independent rows"),
+        ({"data": (X[:19], Y[:19])}, "5 rows for each parameter"),
+        ({"data": None}, 'kind="hessian"'),
         ({"kind": "robust"}, "sandwich"),
         ({"data": lambda key, n: X[:n]}, "finite data set"),
         ({"params": np.zeros(4097), "data": iter(int, 1)}, "at most 4,096"),

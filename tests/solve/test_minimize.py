@@ -231,7 +231,7 @@ BAD = {
     "empty iterator": ({"data": iter([])}, "empty"),
     "uneven batches": ({"data": iter([DATA, regression(columns=4)])}, "row 3000"),
     "lists": ({"data": [[1.0], [2.0]]}, "NumPy arrays"),
-    "text": ({"data": (DATA[0], np.full(3000, "a"))}, r"data\[1\] is not all numbers"),
+    "text": ({"data": (DATA[0], np.full(3000, "a"))}, r"data\[1\] is not numbers"),
     "too long": ({"data": np.broadcast_to(0.0, 2**28 + 1)}, "stream"),
     "nan": ({"data": spoiled(np.nan)}, r"data\[0\].*row 1234"),
     "inf on the device": ({"data": spoiled(np.inf, jnp.asarray)}, r"data\[0\].*row 1234"),

@@ -76,7 +76,9 @@ def test_sharded_parameters_and_data_under_a_set_mesh(kind, tmp_path):
     shards = []
 
     def note(state):
-        shards.append(state._iterate.memory.curvature.pairs.steps.addressable_shards[0].data.shape)
+        shards.append(
+            state._iterate.memory.course.curvature.pairs.steps.addressable_shards[0].data.shape
+        )
 
     with jax.set_mesh(mesh):
         params = {"w": jax.device_put(START, P("model")), "b": jax.device_put(np.float32(0), P())}

@@ -1,0 +1,174 @@
+"""What must hold for the formulas of `covariance`. Each is measured, and refused if it fails."""
+
+import numpy as np
+
+from sls_jax._core.types import PyTree
+from sls_jax._curvature import dense
+from sls_jax._solve.standard_errors.sweeps import DIRECTIONS, Sweeps
+from sls_jax._solve.standard_errors.table import flat, names
+
+_ROUND_OFF = 16  # of a sum over a chunk, in units of the dtype's epsilon
+_STATIONARY = 0.1  # the longest Newton step that passes, in standard errors
+_LASTING = 0.5  # curvature that a second look finds to be less than this share was never there
+_MISMATCH = 1 / 3  # between the Hessian and the curvature over a standard error
+_MAX_LEVERAGE = 0.6  # a sandwich leaves out about this share of a parameter's variance
+_NO_SPREAD = 1e-12  # of the largest variance
+_DRAWS, _MORE_DRAWS = 8, 64
+_NAMES_SHOWN = 8
+
+
+def whitening_basis(sweeps: Sweeps, params: PyTree) -> np.ndarray:
+    """B such that BᵀHB = I, and so H⁻¹ = BBᵀ. The flattest directions come first."""
+    x, dtype = flat(params), np.float64 if sweeps.eps < 1e-10 else np.float32
+
+    def times(rows: np.ndarray, count: int) -> np.ndarray:
+        found = np.zeros_like(rows)
+        found[:count] = sweeps.hessian_times(x, rows[:count])
+        return found
+
+    with np.errstate(all="ignore"):
+        found = dense.spectrum(times, np.ones(len(x), bool), dtype, 4 * len(x))  # type: ignore[arg-type]
+    if not found.finite:
+        raise ValueError(
+            "The loss has no finite second derivative at params. Pass a converged fit, and look "
+            "for a log, root or division at the edge of its domain."
+        )
+    if not found.active.all():
+        straight = np.eye(len(x))[:, ~found.active]
+        sloped = np.diag(sweeps.spread(x, 0 * x, straight)) > 0
+        if sloped.any():
+            raise _not_smooth(straight[:, sloped], params)
+        raise _not_identified(straight, params)
+    order = np.argsort(found.curvatures)
+    values, directions = (np.asarray(part, float)[order] for part in found[:2])
+    floor = max(_ROUND_OFF * np.finfo(float).eps, (_ROUND_OFF * sweeps.eps) ** 2)
+    noise = max(float(found.noise), floor * abs(values).max())
+    if values[0] <= noise:
+        unscaled = (directions[values <= noise] * found.units).T
+        raise _not_identified(unscaled, params, curves_down=values[0] < -noise)
+    return directions.T / np.sqrt(values)
+
+
+def far_from_stationary(
+    params: PyTree, step: np.ndarray, errors: np.ndarray, resolution: float
+) -> str | None:
+    """A warning, if Newton's `step` is long. `resolution` is the epsilon of the fit's dtype."""
+    excess = abs(step) - _STATIONARY * errors - _ROUND_OFF * resolution * abs(flat(params))
+    if np.any(excess > 0):
+        worst = int(np.argmax(excess / (abs(step) + errors + np.finfo(float).tiny)))
+        return (
+            f"params is not a stationary point of the loss: a Newton step would move "
+            f"{names(params)[worst]} by {-step[worst]:.3g}, and its standard error is "
+            f"{errors[worst]:.3g}. Pass a converged fit of the same loss, data, args, penalty and "
+            "weights. The errors do not hold at a bound or under an L1 penalty."
+        )
+    return None
+
+
+def require_lasting_curvature(
+    sweeps: Sweeps, params: PyTree, basis: np.ndarray, step: np.ndarray
+) -> None:
+    """Beside a curved valley of minima, as for a·b, H is regular only until a Newton step."""
+    flattest = basis[:, :DIRECTIONS]
+    curvature = np.nan_to_num(sweeps.hessian_times(flat(params) - step, flattest.T) @ flattest)
+    values, vectors = np.linalg.eigh((curvature + curvature.T) / 2)
+    if values[0] < _LASTING:
+        raise _not_identified(_relative(basis, flattest @ vectors[:, values < _LASTING]), params)
+
+
+def is_exact(sweeps: Sweeps, params: PyTree, basis: np.ndarray, spread: np.ndarray) -> bool:
+    """Whether the errors are only round-off. `spread` is the parameters' covariance in `basis`."""
+    size = np.linalg.norm(np.linalg.inv(basis) * flat(params))
+    return bool(np.trace(spread) <= (_ROUND_OFF * sweeps.eps * size) ** 2)
+
+
+def require_spread(params: PyTree, basis: np.ndarray, spread: np.ndarray) -> None:
+    values, vectors = np.linalg.eigh(spread)
+    if (unseen := values < _NO_SPREAD * values[-1]).any():
+        raise ValueError(
+            "A sandwich would be too small, because the data does not vary along some change of "
+            f"{_listed(_relative(basis, basis @ vectors[:, unseen]), params)}. Only a penalty "
+            "holds them, as with random effects, or they belong to one row or group. If the loss "
+            'is a negative log-likelihood, use kind="hessian". Or drop a redundant parameter.'
+        )
+
+
+def require_smooth(sweeps: Sweeps, params: PyTree, basis: np.ndarray, spread: np.ndarray) -> None:
+    """Move the parameters as new data would. The gradient must change as the Hessian says.
+
+    A smooth loss that is far from quadratic fails too, but 16 times less at a quarter of the step.
+    """
+    x, (values, vectors) = flat(params), np.linalg.eigh(spread)
+    steps = _signs(_DRAWS, len(x)) * np.sqrt(np.maximum(values, 0)) @ vectors.T @ basis.T
+
+    def mismatch(share: float) -> np.ndarray:
+        ahead, behind = np.split(sweeps.gradients(x + share * np.vstack([steps, -steps])), 2)
+        implied = (ahead - behind) / (2 * share) @ basis @ basis.T
+        with np.errstate(all="ignore"):
+            return (implied * steps).sum(0) / (steps * steps).sum(0) - 1
+
+    if not (suspect := ~(abs(far := mismatch(1)) <= _MISMATCH)).any():
+        return
+    near, nearest = abs(mismatch(1 / 4)), abs(mismatch(1 / 16))
+    # The curvature of a rounded kink is confined to a short way, and that of a sharp one to none.
+    rounded = (far > -1) & (far < 0) & (near > -far / 4)
+    sharp = (nearest > near / 4) & (nearest > _MISMATCH) & ~(nearest < abs(far) / 16)
+    if (kinked := suspect & (rounded | sharp)).any():
+        raise _not_smooth(kinked[:, None], params)
+
+
+def require_low_leverage(sweeps: Sweeps, params: PyTree, basis: np.ndarray) -> None:
+    """A fit follows the rows that decide it, so their residuals understate their noise.
+
+    A parameter's leverage is the variance of H⁻¹·Σ ±Hᵢ·Bz / N as a share of its entry in H⁻¹, for
+    random signs and z. In least squares that is the mean hat value of the rows that decide it.
+    """
+    for draws, limit in (_DRAWS, _MAX_LEVERAGE / 16), (_MORE_DRAWS, _MAX_LEVERAGE):
+        products = sweeps.hessian_times(flat(params), _signs(draws, len(basis)) @ basis.T, seed=0)
+        leverage = np.mean((products @ basis @ basis.T) ** 2, 0) / np.sum(basis**2, 1)
+        if not (high := leverage > limit).any():
+            return
+    unit = "rows" if sweeps.units.groups is None else "groups"
+    raise ValueError(
+        f"A sandwich would be too small, because one or two {unit} decide "
+        f"{_listed(high[:, None], params)}. Merge rare levels and look for outliers. If the loss "
+        'is a negative log-likelihood of independent rows, use kind="hessian".'
+    )
+
+
+def _signs(*shape: int) -> np.ndarray:
+    return np.random.default_rng(0).choice([-1.0, 1.0], shape)
+
+
+def _relative(basis: np.ndarray, directions: np.ndarray) -> np.ndarray:
+    return directions / np.linalg.norm(basis, axis=1)[:, None]
+
+
+def _listed(directions: np.ndarray, params: PyTree) -> str:
+    shares = np.linalg.norm(directions, axis=1)
+    found = np.array(names(params))[shares > shares.max() / 100]
+    more = f" and {len(found) - _NAMES_SHOWN:,} more" if len(found) > _NAMES_SHOWN else ""
+    return ", ".join(found[:_NAMES_SHOWN]) + more
+
+
+def _not_smooth(directions: np.ndarray, params: PyTree) -> Exception:
+    return ValueError(
+        f"The loss has a kink, or bends sharply, within a standard error of "
+        f"{_listed(directions, params)}, so its second derivative says nothing about their errors. "
+        "Smooth it over a wider range, or bootstrap the fit."
+    )
+
+
+def _not_identified(directions: np.ndarray, params: PyTree, curves_down: bool = False) -> Exception:
+    listed = _listed(directions, params)
+    if curves_down:
+        return ValueError(
+            f"The loss curves downwards along {listed}. So params is not a minimum, or lies on a "
+            "kink, or these parameters are not identified. Pass a converged fit of a smooth loss, "
+            "or fix one of them."
+        )
+    return ValueError(
+        f"The Hessian is singular: these parameters are not identified: {listed}. Some change of "
+        "them leaves the loss the same. Drop a redundant column or parameter, or centre columns "
+        "with a large offset."
+    )
