@@ -1,4 +1,4 @@
-"""Print tables about the seven convex problems: python -m benchmarks.convex DATA [TABLE ...]"""
+"""Print tables about the nine convex problems: python -m benchmarks.convex DATA [TABLE ...]"""
 
 import argparse
 from pathlib import Path

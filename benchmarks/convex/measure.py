@@ -23,6 +23,8 @@ OPTIMA = {
     "connect4": 0.6015576451,
     "fashion": 0.4524722122,
     "houses_raw": 2416060540.0,
+    "mushrooms": 0.01447099976,
+    "spambase": 0.2108574904,
 }
 
 

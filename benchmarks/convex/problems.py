@@ -1,4 +1,4 @@
-"""Seven convex problems on public data. Each entry of `PROBLEMS` takes the data folder."""
+"""Nine convex problems on public data. Each entry of `PROBLEMS` takes the data folder."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -66,4 +66,6 @@ PROBLEMS = {
     "connect4": _connect4,
     "fashion": lambda folder: classification(*fashion_mnist(folder), l2=1e-3),
     "houses_raw": lambda folder: least_squares(*table(folder, "537_houses", standardise=False)),
+    "mushrooms": lambda folder: classification(*libsvm(folder, "mushrooms")),
+    "spambase": lambda folder: classification(*table(folder, "spambase")),
 }
