@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from sls_jax._core.backend import namespace, norm, while_loop
+from sls_jax._core.backend import namespace, norm, select, while_loop, with_row
+from sls_jax._curvature.box import confined
 from sls_jax._curvature.hessian import Times
 from sls_jax._curvature.newton import Newton, Slope
 
@@ -119,8 +120,15 @@ def solve(times: Times, at: Slope, room: Any, enough: Any) -> Newton:
     linear = xp.where(inert, -xp.sign(at.gradient) * xp.maximum(abs(x), 1), 0)
     reach = xp.sqrt(at.size) + norm(found.units * found.active * x)
     lengths = xp.where(null & (reach > 0), xp.clip(lengths, -reach, reach), lengths)
+    parts = xp.concatenate([lengths[:, None] * directions, linear[None]])
+    if at.box is not None:
+        stiffness = xp.where(null, xp.fmax(counted * abs(slopes / lengths), eps), curvatures)
+        step = lengths @ directions
+        inside = confined(step, directions / xp.sqrt(stiffness)[:, None], at.box)
+        whole = with_row(xp.zeros_like(parts), 0, inside + linear)
+        parts = select((inside != step).any() & (inside @ at.gradient < 0), whole, parts)
     return Newton(
-        parts=xp.concatenate([lengths[:, None] * directions, linear[None]]),
+        parts=parts,
         gap=xp.where((linear != 0).any(), np.inf, gap),
         solved=found.finite,
         diagonal=found.diagonal,

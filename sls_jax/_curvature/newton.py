@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from sls_jax._core.backend import namespace, norm
+from sls_jax._curvature.box import Box
 from sls_jax._objective.chunks import scramble
 
 # The standard error of a gradient's round-off is about 0.15 of eps times its terms' size.
@@ -21,6 +22,7 @@ class Slope(NamedTuple):
     spread: jax.Array  # the standard deviation of one example's gradient
     size: jax.Array  # of the loss
     origin: jax.Array  # where the run began
+    box: Box | None  # that a step must stay in
 
     def noise(self, diagonal: jax.Array) -> jax.Array:
         """The round-off of each entry of the gradient, given the Hessian's diagonal."""

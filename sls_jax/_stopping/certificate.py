@@ -21,6 +21,7 @@ from sls_jax._core import transition
 from sls_jax._core.backend import namespace, norm, select, with_row
 from sls_jax._core.result import Status
 from sls_jax._curvature import dense, krylov
+from sls_jax._curvature.box import Box
 from sls_jax._curvature.newton import Slope
 from sls_jax._objective.mean_loss import Objective
 from sls_jax._stopping import flat
@@ -61,9 +62,12 @@ class Verdict(NamedTuple):
         return cls(status, Findings.none(x), zero + np.inf, parts, zero, parts[0], xp.int32(0))
 
 
+def is_small(parameters: int, examples: int) -> bool:
+    return parameters <= (MOST_DENSE if examples <= 16 * parameters else FEW)
+
+
 def uses_matrix(objective: Objective) -> bool:
-    parameters = objective.layout.size
-    return parameters <= (MOST_DENSE if objective.size <= 16 * parameters else FEW)
+    return is_small(objective.layout.size, objective.size)
 
 
 def least_passes(objective: Objective) -> int:
@@ -85,7 +89,8 @@ def certify(
     """In at most `room` passes. With no `preconditioning` of the free parameters, H is formed."""
     xp, eps = namespace(at.x), np.finfo(at.x.dtype).eps
     face, times = landscape.face(at.x, at.gradient, at.spread), landscape.hessian(at.x)
-    slope = Slope(at.x, face.gradient, face.free, at.spread, tolerance.size, at.origin)
+    box = None if landscape.constraints is None else Box(face.lower - at.x, face.upper - at.x)
+    slope = Slope(at.x, face.gradient, face.free, at.spread, tolerance.size, at.origin, box)
     # A gain below the round-off of the loss could not be seen.
     enough = tolerance.gap / 2 + transition.round_off(tolerance.size)
     if preconditioning is None:
