@@ -4,6 +4,7 @@ from sls_jax import _stored_names, methods, problems, theory
 from sls_jax._core.result import History, Result, Status
 from sls_jax._core.transition import LinesearchState
 from sls_jax._metrics import metrics
+from sls_jax._solve.argmin import Fit, argmin
 from sls_jax._solve.compare import compare
 from sls_jax._solve.minimize import minimize
 from sls_jax._solve.solver import solver
@@ -32,6 +33,7 @@ __all__ = [
     "Covariance",
     "Diagnosis",
     "Evidence",
+    "Fit",
     "History",
     "LinesearchState",
     "RateState",
@@ -43,6 +45,7 @@ __all__ = [
     "StochasticLinesearchState",
     "accumulating_linesearch",
     "adam_linesearch",
+    "argmin",
     "check_step",
     "compare",
     "covariance",

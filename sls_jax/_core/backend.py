@@ -28,7 +28,9 @@ def namespace(*arrays: Any) -> Any:
 def cond(condition: Any, yes: Callable[[], Output], no: Callable[[], Output]) -> Output:
     if isinstance(condition, _HOST_TYPES):
         return yes() if condition else no()
-    return lax.cond(condition, yes, no)
+    return lax.cond(
+        condition, lambda: varying_as(condition, yes()), lambda: varying_as(condition, no())
+    )
 
 
 def select(condition: Any, chosen: Output, otherwise: Output) -> Output:
@@ -42,10 +44,16 @@ def while_loop(
     going: Callable[[Output], Any], body: Callable[[Output], Output], carry: Output
 ) -> Output:
     if namespace(*jax.tree.leaves(carry)) is jnp:
-        return lax.while_loop(going, body, carry)
+        first = going(carry) if jax.sharding.get_abstract_mesh().manual_axes else True
+        return lax.while_loop(going, lambda c: varying_as(first, body(c)), varying_as(first, carry))
     while going(carry):
         carry = body(carry)
     return carry
+
+
+def varying_as(flag: Any, tree: Output) -> Output:
+    """The same values, which `shard_map` takes to differ between devices wherever `flag` does."""
+    return select(flag, tree, tree) if jax.sharding.get_abstract_mesh().manual_axes else tree
 
 
 def with_row(array: Any, index: Any, row: Any) -> Any:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sls_jax._core.backend import cond, namespace
+from sls_jax._core.backend import cond, namespace, while_loop
 from sls_jax._objective.mean_loss import Objective, Sample
 from sls_jax._objective.sources import Chunk
 
@@ -38,6 +38,24 @@ def product(
     except (ValueError, TypeError, NotImplementedError):  # its gradient has a loop or a callback
         return differenced
     return exact
+
+
+def of_function(
+    function: Callable[[jax.Array], jax.Array], x: jax.Array, together: int = 1
+) -> Times:
+    """The Hessian of a traced function. It multiplies every row, and so many `together`."""
+
+    def times(rows: jax.Array, count: Any) -> jax.Array:
+        def products(by_differences: bool) -> jax.Array:
+            each = product(function, x, by_differences)
+            return jax.vmap(each)(rows) if together >= len(rows) else lax.map(each, rows)
+
+        # Under `vmap`, a `cond` would always difference too. This loop does so only if it must.
+        found = products(False)
+        start = found, ~jnp.isfinite(found).all()
+        return while_loop(lambda c: c[1], lambda c: (products(True), c[1] & False), start)[0]
+
+    return times
 
 
 def of_sample(objective: Objective, x: jax.Array, sample: Sample) -> Times:

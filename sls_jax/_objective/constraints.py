@@ -91,7 +91,8 @@ def _vector(
         if towards is None:
             return rounded
         outside = rounded < value if towards > 0 else rounded > value
-        return xp.where(outside, xp.nextafter(rounded, xp.full_like(rounded, towards)), rounded)
+        fixed = rounded if xp is np else jax.lax.stop_gradient(rounded)  # nextafter has none
+        return xp.where(outside, xp.nextafter(fixed, xp.full_like(rounded, towards)), rounded)
 
     def over(value: Any, subtree: PyTree) -> PyTree:
         return jax.tree.map(lambda like: spread(value, like), subtree)

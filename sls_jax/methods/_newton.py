@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from sls_jax._core import transition
-from sls_jax._core.backend import namespace, norm, select, while_loop
+from sls_jax._core.backend import namespace, norm, select, varying_as, while_loop
 from sls_jax._core.result import Status
 from sls_jax._core.transition import LinesearchState, Rule
 from sls_jax._curvature.newton import shortened
@@ -101,7 +101,7 @@ def descend(landscape: Landscape, x: jax.Array, tol: Any, room: Any) -> Descent:
         now = while_loop(
             lambda carry: carry[1] & (carry[0].passes < room),
             lambda carry: _tried(landscape, verdict, slack, carry[0], carry[2]),
-            (now, ~ends, xp.bool_(False)),
+            (now, ~ends | (verdict.status == Status.CONVERGED.code), xp.bool_(False)),
         )[0]
         # A step that did not need all of the radius says nothing against it.
         reached = now.search.alpha * longest
@@ -143,9 +143,8 @@ def _tried(
     )
     success = (slope < 0) & transition.sufficient_decrease(RULE, now.search, change, slope)
     usable = ((aim @ face.gradient < 0) | (verdict.gain > 0)) & (point != at.x).any()
-    search = transition.advance(
-        RULE._replace(accelerate=~success), now.search, slope, success, usable
-    )
+    rule = varying_as(success, RULE._replace(accelerate=~success))
+    search = transition.advance(rule, now.search, slope, success, usable)
 
     there = at._replace(x=point, value=value, gradient=gradient, felt=at.felt | (gradient != 0))
     now = now._replace(
@@ -154,4 +153,6 @@ def _tried(
         search=search,
         decrease=now.decrease - xp.where(search.accepted, change, 0),
     )
-    return now, goes_on(search, end_slope / slope, moved), moved | search.accepted
+    # A point that has passed is only polished, by one step.
+    again = goes_on(search, end_slope / slope, moved) & (now.status == Status.RUNNING.code)
+    return now, again, moved | search.accepted

@@ -1,0 +1,154 @@
+"""`argmin` under JAX's transformations, and its derivatives."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from fits import classification, least_squares, logistic, regression, squared_error
+from jax.sharding import PartitionSpec
+from scipy import optimize
+
+import sls_jax as sls
+
+X, Y = regression(60, 3)
+START = np.zeros(3, np.float32)
+
+
+def ridge(w, strength):
+    return strength / 2 * w @ w
+
+
+def fitted(y=Y, strength=0.1, weights=None, start=START):
+    weights = jnp.ones(len(Y)) if weights is None else weights
+
+    def loss(w, example, _):
+        return squared_error(w, example)
+
+    return sls.argmin(loss, start, (X, y), (strength,), penalty=ridge, weights=weights)
+
+
+def closed_form(y=Y, strength=0.1, weights=None, x=X):
+    shares = jnp.ones(len(y)) if weights is None else weights
+    weighted = x.T * shares[None] / shares.sum()
+    return jnp.linalg.solve(weighted @ x + strength * jnp.eye(x.shape[1]), weighted @ y)
+
+
+def test_weights_are_frequencies_and_the_penalty_counts_once():
+    counts = np.arange(60) % 4
+    fit, x, y = fitted(weights=np.float32(counts)), *(np.repeat(a, counts, 0) for a in (X, Y))
+    assert fit.success and all(isinstance(field, jax.Array) for field in fit)
+    np.testing.assert_allclose(fit.params, closed_form(y, x=x), atol=1e-5)
+    value = squared_error(fit.params, (x, y)).mean() + ridge(fit.params, 0.1)
+    assert fit.value == pytest.approx(float(value), rel=1e-5)
+
+
+def test_a_negative_weight_is_a_failure():
+    assert not fitted(weights=jnp.ones(60).at[7].set(-1)).success
+
+
+def test_a_second_call_compiles_nothing(caplog):
+    weights = jnp.ones(60)
+    fitted(weights=weights)
+    with jax.log_compiles():
+        fitted(Y + 1, 0.3, weights)
+    assert "Compiling" not in caplog.text
+
+
+@pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
+def test_derivatives_in_data_args_and_weights_hold_from_any_start(mode):
+    at = Y, jnp.float32(0.1), 1 + jnp.arange(60.0) % 3
+    expected = mode(closed_form, (0, 1, 2))(*at)
+    found = jax.jit(mode(lambda *at: fitted(*at).params, (0, 1, 2, 3)))
+    for start in START, np.asarray(closed_form(*at)):
+        *derivatives, by_start = found(*at, start)
+        assert not by_start.any()
+        for ours, theirs in zip(derivatives, expected, strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+def test_second_derivatives_in_what_the_loss_closes_over():
+    def both(scale):
+        fit = sls.argmin(lambda w: jnp.exp(w) - scale * w, 0.0)
+        return jnp.stack([fit.params, fit.value])
+
+    # The minimum is s − s·log s, at log s.
+    np.testing.assert_allclose(jax.hessian(both)(2.0), [-1 / 4, -1 / 2], rtol=1e-4)
+
+
+def test_derivatives_on_a_bound_and_under_l1():
+    def fit(target, l1, upper):
+        def loss(w):
+            return (w - target) @ (w - target) / 2 + w[0] * w[1] / 2
+
+        return sls.argmin(loss, START, bounds=(None, upper), l1=l1).params
+
+    at = jnp.array([2, 5, 0.1]), jnp.float32(0.5), jnp.float32(2)
+    np.testing.assert_allclose(fit(*at), [0.5, 2, 0], atol=1e-6)
+    by_target, by_l1, by_upper = jax.jacrev(fit, (0, 1, 2))(*at)
+    np.testing.assert_allclose(by_target, np.diag([1, 0, 0]), atol=1e-6)
+    np.testing.assert_allclose([by_l1, by_upper], [[-1, 0, 0], [-0.5, 1, 0]], atol=1e-6)
+
+
+def test_a_fit_that_fails_spoils_no_other_and_has_no_derivative():
+    x, _ = regression(60, 2)
+    noisy = np.float32(x[:, 0] > np.random.default_rng(0).logistic(size=60))
+    labels = np.stack([noisy, x[:, 0] > 0, noisy * np.nan])
+
+    def fit(x, y):
+        fit = sls.argmin(logistic, START[:2], (x, y), (0.0,))
+        return fit.params.sum(), fit
+
+    slopes, fits = jax.vmap(jax.grad(fit, has_aux=True), (None, 0))(x, labels)
+    assert fits.success.tolist() == [True, False, False]
+    assert np.isfinite(slopes[0]).all() and np.isnan(slopes[1:]).all()
+    assert fits.passes[2] == 1 and fits.passes[1] < 5 * fits.passes[0]
+    alone = sls.minimize(logistic, START[:2], (x, noisy), (0.0,))
+    np.testing.assert_allclose(fits.params[0], alone.params, atol=1e-3)
+
+
+def test_lax_map_and_shard_map():
+    targets = np.float32(np.arange(16)[:, None] * Y)
+    mesh = jax.sharding.Mesh(jax.devices()[:4], "fits")
+
+    def fits(targets):
+        def one(y):
+            return sls.argmin(squared_error, START, (X, y)).params
+
+        return jax.lax.map(one, targets, batch_size=2)
+
+    split = PartitionSpec("fits")
+    found = jax.jit(jax.shard_map(fits, mesh=mesh, in_specs=split, out_specs=split))(targets)
+    np.testing.assert_allclose(found, least_squares(X, targets.T).T, atol=1e-4)
+
+
+def test_a_saddle_is_left_and_a_budget_is_kept():
+    def loss(w):
+        return (w[0] * w[1] - 1) ** 2 + (w[0] - w[1]) ** 2 + 1
+
+    fit, short = (sls.argmin(loss, START[:2], max_passes=most) for most in (None, 9))
+    assert fit.success and fit.value == pytest.approx(1)
+    assert not short.success and short.passes <= 9
+
+
+def test_correlated_columns_under_bounds_agree_with_scipy():
+    x, y = regression(200, 12)
+    x = x + 3 * x[:, :1]
+    fit = sls.argmin(squared_error, np.zeros(12), (x, y), bounds=(-0.1, 0.4))
+    expected = optimize.lsq_linear(x.astype(float), y, (-0.1, 0.4), "bvls").x
+    assert fit.success and fit.passes < 150
+    np.testing.assert_allclose(fit.params, expected, atol=1e-4)
+
+
+def test_many_parameters_agree_with_minimize_and_have_a_derivative():
+    (x, y), start = classification(500, 130), np.zeros(130)
+
+    def size(l2):
+        fit = sls.argmin(logistic, start, (x, y), (l2,))
+        return fit.params @ fit.params
+
+    def by_minimize(l2):
+        return float(np.sum(sls.minimize(logistic, start, (x, y), (l2,)).params ** 2))
+
+    value, slope = jax.value_and_grad(size)(0.1)
+    assert value == pytest.approx(by_minimize(0.1), rel=1e-3)
+    assert slope == pytest.approx((by_minimize(0.105) - by_minimize(0.095)) / 0.01, rel=2e-2)
