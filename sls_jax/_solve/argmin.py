@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,11 +12,13 @@ from sls_jax._core.backend import varying_as
 from sls_jax._core.result import Status
 from sls_jax._core.types import PyTree
 from sls_jax._curvature import hessian
-from sls_jax._objective import loss_checks, placement, programs, tracing, user_data
+from sls_jax._objective import placement, programs, user_data
 from sls_jax._objective.constraints import Constraints
 from sls_jax._objective.flatten import Layout
-from sls_jax._objective.mean_loss import Loss
+from sls_jax._objective.loss_checks import Loss
 from sls_jax._objective.sources import as_key
+from sls_jax._objective.terms import Terms
+from sls_jax._objective.weights import Weighted, attached
 from sls_jax._solve import implicit
 from sls_jax._solve.plan import check_limits, prepared, seed_of
 from sls_jax._solve.solver import solver
@@ -51,7 +52,7 @@ def argmin(
     *,
     bounds: tuple[PyTree, PyTree] | None = None,
     l1: PyTree = None,
-    penalty: Callable[..., jax.Array] | None = None,
+    penalty: Loss | None = None,
     weights: Any = None,
     tol: float | None = None,
     max_passes: float | None = None,
@@ -81,50 +82,57 @@ def argmin(
     if callable(data):
         raise TypeError("argmin needs arrays. Draw a sample from the stream, or use minimize.")
     check_limits(max_passes, None, tol)
-    layout, (loss, data, loss_args) = Layout.of(params), prepared(loss, data, args, None)
+    params = user_data.as_numpy(params)
+    layout, (loss, data, args) = Layout.of(params), prepared(loss, data, args, None)
+    data = attached(data, weights, layout.dtype)
     user_data.check_on_host(data)
-    example = user_data.example_of(data)
-    traced = loss_checks.traced(loss, layout.like, example, loss_args)
-    extra = tracing.hoisted(penalty or (lambda *_: 0.0), layout.like, *args)
-    rows = loss_checks.affordable_rows(traced.jaxpr, layout.like, example)
-    problem = _Problem(traced.program, extra.program, layout, rows, tol, max_passes)
-    constraints = Constraints.of(layout, bounds, l1)
-    inputs = _Inputs(data, weights, (*loss_args, traced.values), (*args, extra.values), constraints)
+    terms, (*args, held), cost = Terms.of(loss, penalty, layout.like, data, args)
+    inputs = _Inputs(
+        data, (*args, held._replace(stand_in=None)), Constraints.of(layout, bounds, l1)
+    )
+    problem = _Problem(terms, layout, cost.rows, tol, max_passes)
     return programs.compiled(_fit, problem)(params, inputs, seed_of(key))
 
 
 class _Inputs(NamedTuple):
     data: PyTree
-    weights: jax.Array | None
-    loss_args: tuple[Any, ...]
-    penalty_args: tuple[Any, ...]
+    args: tuple[Any, ...]
     constraints: Constraints | None
 
 
 @dataclasses.dataclass(frozen=True)
 class _Problem:
-    loss: tracing.Program
-    penalty: tracing.Program
+    terms: Terms
     layout: Layout
     rows: int  # that fit in memory at a time
     tol: float | None
     max_passes: float | None
 
+    def loss(self, x: jax.Array, example: PyTree, args: tuple[Any, ...]) -> jax.Array:
+        return self.terms.of_example(self.layout.unflatten(x), example, args).astype(x.dtype)
+
+    def penalty(self, x: jax.Array, args: tuple[Any, ...]) -> jax.Array:
+        return jnp.asarray(self.terms.of_params(self.layout.unflatten(x), args), x.dtype)
+
+    def losses(self, x: jax.Array, data: PyTree, args: tuple[Any, ...]) -> jax.Array:
+        loss = functools.partial(self.loss, x, args=args)
+        if user_data.length(data) <= self.rows:
+            return jax.vmap(loss)(data)
+        return lax.map(jax.checkpoint(loss), data, batch_size=self.rows)
+
     def mean(self, x: jax.Array, inputs: _Inputs) -> jax.Array:
         """The smooth part of what is minimised."""
-        params = self.layout.unflatten(x)
+        return self.losses(x, inputs.data, inputs.args).mean() + self.penalty(x, inputs.args)
 
-        def loss(example: PyTree) -> jax.Array:
-            return self.loss(params, example, *inputs.loss_args).astype(x.dtype)
+    def masked(self, x: jax.Array, data: Weighted, args: tuple[Any, ...]) -> Weighted:
+        """A row with no weight need not have a finite loss, so another row stands in for it.
 
-        if user_data.length(inputs.data) <= self.rows:
-            losses = jax.vmap(loss)(inputs.data)
-        else:
-            losses = lax.map(jax.checkpoint(loss), inputs.data, batch_size=self.rows)
-        mean = jnp.average(losses, weights=inputs.weights)
-        if inputs.weights is not None:
-            mean = jnp.where((inputs.weights >= 0).all(), mean, jnp.nan)
-        return (mean + self.penalty(params, *inputs.penalty_args)).astype(x.dtype)
+        The choice does not depend on the weights, so fits that differ only in those share the rows.
+        """
+        finite = jnp.isfinite(self.losses(x, data.rows, args))
+        chosen = jnp.where(finite, jnp.arange(len(finite)), finite.argmax())
+        shares = data.shares * jnp.where(finite | (data.shares == 0), 1, jnp.nan)
+        return Weighted(jax.tree.map(lambda leaf: leaf[chosen], data.rows), shares)
 
     def by_newton(self, x: jax.Array, inputs: _Inputs) -> implicit.Solution:
         """All rows at once, with none of the sampling that a small fit has no use for."""
@@ -141,23 +149,17 @@ class _Problem:
         )
 
     def by_default_method(self, x: jax.Array, inputs: _Inputs, seed: Any) -> implicit.Solution:
-        weights = (
-            jnp.ones(user_data.length(inputs.data)) if inputs.weights is None else inputs.weights
+        data, args, constraints = inputs
+        init, step = solver(
+            self.loss,
+            max_passes=self.max_passes,
+            tol=self.tol,
+            bounds=constraints and constraints[:2],
+            l1=constraints and constraints.l1,
+            penalty=self.terms.penalty and self.penalty,
+            weights=data.shares if isinstance(data, Weighted) else None,
         )
-
-        def loss(x: jax.Array, row: PyTree, loss_args: Any, penalty_args: Any) -> jax.Array:
-            params = self.layout.unflatten(x)
-            return row[1] * self.loss(params, row[0], *loss_args) + self.penalty(
-                params, *penalty_args
-            )
-
-        bounds, l1 = (
-            (None, None)
-            if inputs.constraints is None
-            else (inputs.constraints[:2], inputs.constraints.l1)
-        )
-        init, step = solver(loss, max_passes=self.max_passes, tol=self.tol, bounds=bounds, l1=l1)
-        given = (inputs.data, weights / weights.mean()), (inputs.loss_args, inputs.penalty_args)
+        given = data.rows if isinstance(data, Weighted) else data, (args,)
         start = init(x, *given, as_key(seed))
         end = lax.while_loop(lambda state: ~state.done, lambda state: step(state, *given), start)
         units = end._iterate.memory.course.verdict.units
@@ -168,9 +170,11 @@ class _Problem:
 
 def _fit(problem: _Problem, params: PyTree, inputs: _Inputs, seed: jax.Array) -> Fit:
     x, size = problem.layout.flatten(params), user_data.length(inputs.data)
+    x = x if inputs.constraints is None else inputs.constraints.project(x)
+    if isinstance(inputs.data, Weighted):
+        inputs = inputs._replace(data=problem.masked(x, inputs.data, inputs.args))
 
     def solve(x: jax.Array, inputs: _Inputs, seed: jax.Array) -> implicit.Solution:
-        x = x if inputs.constraints is None else inputs.constraints.project(x)
         # Or `shard_map` would sum the gradients of the fits that share a start.
         x = varying_as(problem.mean(x, inputs) > 0, x)
         if size <= problem.rows and certificate.is_small(len(x), size):

@@ -35,6 +35,7 @@ def differentiable(
             return smooth(x, inputs)
         return smooth(x, inputs) + inputs.constraints.l1 @ (jnp.sign(x) * x)
 
+    @jax.default_matmul_precision("highest")  # JAX calls this later, outside the fit
     def derivative(primals: Any, tangents: Any) -> tuple[Solution, Solution]:
         found, (_, inputs, _), (_, changes, _) = solved(*primals), primals, tangents
         x, free, held = found.x, jnp.ones(len(found.x), bool), jnp.zeros_like(found.x)

@@ -43,7 +43,17 @@ def test_weights_are_frequencies_and_the_penalty_counts_once():
 
 
 def test_a_negative_weight_is_a_failure():
-    assert not fitted(weights=jnp.ones(60).at[7].set(-1)).success
+    weights = jnp.ones(60).at[7].set(-1)
+    assert not jax.jit(fitted)(weights=weights).success
+    with pytest.raises(ValueError, match="row 7"):
+        fitted(weights=weights)
+
+
+def test_a_missing_row_is_ignored_only_if_it_has_no_weight():
+    y, fit = jnp.asarray(Y).at[0].set(jnp.nan), jax.jit(fitted)
+    assert not fit(y, weights=jnp.ones(60)).success
+    found = fit(y, weights=jnp.ones(60).at[0].set(0)).params
+    np.testing.assert_allclose(found, closed_form(Y[1:], x=X[1:]), atol=1e-5)
 
 
 def test_a_second_call_compiles_nothing(caplog):
@@ -56,7 +66,7 @@ def test_a_second_call_compiles_nothing(caplog):
 
 @pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
 def test_derivatives_in_data_args_and_weights_hold_from_any_start(mode):
-    at = Y, jnp.float32(0.1), 1 + jnp.arange(60.0) % 3
+    at = Y, jnp.float32(0.1), jnp.arange(60.0) % 3
     expected = mode(closed_form, (0, 1, 2))(*at)
     found = jax.jit(mode(lambda *at: fitted(*at).params, (0, 1, 2, 3)))
     for start in START, np.asarray(closed_form(*at)):
