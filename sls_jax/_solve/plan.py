@@ -27,7 +27,6 @@ from sls_jax.methods._base import Method
 
 _DEFAULT_PASSES = 10_000
 _DEFAULT_STREAM_SAMPLES = 10**9
-_STREAM_AS_ROWS = 2**14  # a stream's chunks are those of a data set of this size
 _MAX_INT = 2**31 - 1
 
 
@@ -69,7 +68,7 @@ class Plan:
         """For the loss as it is now. The `args` that come back end with what it closes over."""
         arrays = _drawn(data) if callable(data) else data
         terms, args, cost = Terms.of(loss, penalty, layout.like, arrays, args)
-        size = _STREAM_AS_ROWS if callable(data) else user_data.length(data)
+        size = method._stream_as_rows if callable(data) else user_data.length(data)
         rows, groups = method._chunk_shape(size, layout)
         work = cost.work + sparse_rows.entries_per_row(loss)
         if (least := least_group(size, layout.size, work)) > 1:

@@ -57,6 +57,7 @@ class Method(abc.ABC):
     _memory_tag: ClassVar[str] = "1"  # names the layout of `Iterate.memory` in what users store
     _runs_on_host: ClassVar[bool] = False  # whether `_start` and `_move` also work on NumPy arrays
     _takes_constraints: ClassVar[bool] = False
+    _stream_as_rows: ClassVar[int] = 2**14  # a stream's chunks are those of a data set this large
 
     def _chunking(self, size: int, rows: int, groups: int) -> Chunking:
         return Chunking.fit(size, rows, groups)

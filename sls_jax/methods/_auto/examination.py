@@ -44,11 +44,18 @@ def examined(
     # double the time to compile.
     failed = (status != Status.RUNNING.code) & (status != Status.CONVERGED.code)
     spare = xp.minimum(room - passes - 1, _newton.STEPS * certificate.least_passes(objective))
-    if objective.on_host and matrix and failed and not memory.retried and spare > 0:
+    if (
+        objective.on_host
+        and objective.finite
+        and matrix
+        and failed
+        and not memory.retried
+        and spare > 0
+    ):
         other = _newton.descend(landscape, memory.sampling.origin.x, setting.tol, spare)
         after = after._replace(memory=after.memory._replace(retried=failed))
         passes += other.passes
         if other.at.value < value - tolerance.resolution:
             after, status = anew(after, other.at.x, other.at.value), xp.int32(Status.RUNNING.code)
-    size = objective.examples(sample.stop)
+    size = objective.examples(sample.stop - sample.start)
     return after, Move(xp.bool_(False), passes * size, status, norm(gradient), size, size)

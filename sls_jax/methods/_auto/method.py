@@ -16,9 +16,10 @@ from sls_jax._objective.chunks import Chunking
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Objective, Sample
 from sls_jax._stopping.certificate import Findings, Verdict, uses_matrix
-from sls_jax.methods._auto import trial
+from sls_jax.methods._auto import stream, trial
 from sls_jax.methods._auto.direction import Course
 from sls_jax.methods._auto.move import Memory, move
+from sls_jax.methods._auto.pool import Drawing
 from sls_jax.methods._auto.sampling import Sampling, next_size
 from sls_jax.methods._auto.setting import Setting
 from sls_jax.methods._base import Iterate, Method, Move
@@ -38,6 +39,8 @@ class Auto(Method):
     _memory_tag = "3"
     _runs_on_host = True
     _takes_constraints = True
+    _stream_as_rows = 2**9  # which gives chunks of 16 draws
+    _absolute_tol: ClassVar[bool] = False
 
     # Not options: the ablation overrides them to measure what each part contributes.
     _pairs: ClassVar[int] = 16
@@ -67,11 +70,15 @@ class Auto(Method):
         wanted = next_size(objective, xp.int32(0 if self._subsample else objective.max_chunks))
         curvature = Curvature.empty(self._shape(objective), pairs, x)
         course = Course.start(x, curvature, Verdict.none(x, uses_matrix(objective)))
-        memory = Memory(Sampling.start(x, wanted), course, xp.zeros((), x.dtype), xp.bool_(False))
+        wanted, drawing = (wanted, None) if objective.finite else (xp.int32(1), Drawing.start(x))
+        zero, no = xp.zeros((), x.dtype), xp.bool_(False)
+        memory = Memory(Sampling.start(x, wanted), course, zero, no, drawing)
         return Iterate.start(x, transition.initial_state(trial.RULE, x.dtype, xp), memory)
 
     def _rebuilt(self, objective: Objective, core: Iterate, gradient_size: Any) -> Iterate:
         memory = self._start(objective, core.x).memory
+        if not objective.finite:
+            return core._replace(memory=memory)
         wanted = next_size(objective, (gradient_size - 1) // objective.examples(1))
         return core._replace(
             memory=memory._replace(sampling=memory.sampling._replace(wanted=wanted))
@@ -79,7 +86,7 @@ class Auto(Method):
 
     def _compile(self, objective: Objective, now: Iterate) -> None:
         sketch.sweep(objective, now.x, Sample(0, 0), self._shape(objective).rows)
-        if now.memory.sampling.wanted < objective.max_chunks:
+        if objective.finite and now.memory.sampling.wanted < objective.max_chunks:
             points, limits = np.stack([now.x, now.x]), np.zeros(3, np.int32)
             objective.call(trial.paired_change, points, limits, np.ones(4, now.x.dtype))
 
@@ -89,4 +96,6 @@ class Auto(Method):
     def _move(
         self, objective: Objective, now: Iterate, key: Any, room: jax.Array, tol: jax.Array
     ) -> tuple[Iterate, Move]:
-        return move(Setting(objective, self._shape(objective), tol, self._accuracy), now, room)
+        shape = self._shape(objective)
+        setting = Setting(objective, shape, tol, self._accuracy, self._absolute_tol)
+        return (move if objective.finite else stream.move)(setting, now, room)

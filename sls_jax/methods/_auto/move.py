@@ -1,4 +1,4 @@
-"""One move of the default method: an examination by the certificate, or else one sweep.
+"""One move on a finite set: an examination by the certificate, or else one sweep.
 
 | The sweep | Point     | Examples                                             |
 | surveys   | the start | all, once                                            |
@@ -12,12 +12,12 @@ import jax
 
 from sls_jax._core.backend import cond, namespace, norm, select
 from sls_jax._core.result import Status
-from sls_jax._curvature import sketch
 from sls_jax._curvature.sketch import Sketch
 from sls_jax._objective.mean_loss import Sample
 from sls_jax._stopping import certificate
 from sls_jax.methods._auto.direction import PATIENCE, Course
 from sls_jax.methods._auto.examination import examined
+from sls_jax.methods._auto.pool import Drawing
 from sls_jax.methods._auto.sampling import Sampling, next_size, sampled
 from sls_jax.methods._auto.setting import Setting, slack
 from sls_jax.methods._auto.trial import KEPT, Outcome, tried
@@ -31,6 +31,7 @@ class Memory(NamedTuple):
     course: Course
     decrease: jax.Array  # of the loss, over the run
     retried: jax.Array  # whether Newton's method has had its turn from the start
+    drawing: Drawing | None  # for a stream
 
 
 def move(setting: Setting, now: Iterate, room: jax.Array) -> tuple[Iterate, Move]:
@@ -70,10 +71,7 @@ def _swept(
     point = point if face is None else face.project(point)
     point = select(trying, point, select(surveying, sampling.origin.x, now.x))
 
-    found = sketch.sweep(objective, point, sample, setting.shape.rows)
-    penalty = 0 if objective.constraints is None else objective.constraints.penalty(point)
-    not_finite = (0 * point) @ found.gradient  # zero, or else NaN
-    found = found._replace(value=found.value + penalty + not_finite)
+    found = setting.swept(point, sample)
     after, outcome = cond(
         trying,
         lambda: tried(setting, now, direction, point, found, room),
@@ -108,11 +106,8 @@ def _planned(
     allowed, noise = setting.tolerance(now).gap, sampling.noise(objective) * outlook.sampling_error
     settled = (_CAUTION * outlook.remaining <= allowed) | (trials.idle >= PATIENCE)
     # One unseen example can change everything, so only the whole of a finite set is examined.
-    # A stream's sample must be mostly new.
     exact = objective.is_exact(sampling.chunks)
     proposed = settled & exact & ~course.following
-    if not objective.finite:
-        proposed = ~trying & (_CAUTION * (outlook.remaining + noise) <= allowed)
     grow = trying & ~exact & (outgrown | settled | (outlook.remaining <= KEPT * noise))
     wanted = cond(grow, lambda: next_size(objective, sampling.wanted), lambda: sampling.wanted)
     wait = xp.where(proposed, 0, course.wait)

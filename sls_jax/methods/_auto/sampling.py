@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from sls_jax._core.backend import cond, namespace, select
+from sls_jax._core.transition import round_off
 from sls_jax._curvature.sketch import Sketch
 from sls_jax._objective.mean_loss import Objective, Sample
 from sls_jax.methods._auto.direction import Course
@@ -28,6 +29,10 @@ class Estimate(NamedTuple):
     @classmethod
     def of(cls, found: Sketch) -> "Estimate":
         return cls(found.examples, found.gradient, found.spread(), found.value_spread)
+
+    @property
+    def noiseless(self) -> jax.Array:
+        return (self.spread <= round_off(self.gradient)).all()
 
 
 class Origin(NamedTuple):
@@ -62,8 +67,7 @@ class Sampling(NamedTuple):
     def wants_survey(self, objective: Objective, room: jax.Array) -> jax.Array:
         """One pass at the start gives the loss there, and each parameter's unit."""
         partial = (self.chunks > 0) | (self.wanted < objective.max_chunks)
-        affordable = objective.finite & (room // _SURVEY_BUDGET >= objective.size)
-        return ~self.origin.exact & partial & affordable
+        return ~self.origin.exact & partial & (room // _SURVEY_BUDGET >= objective.size)
 
     def next_sample(self, objective: Objective, surveying: jax.Array) -> Sample:
         """The whole set, the examples by which the sample grows, or the sample in hand."""

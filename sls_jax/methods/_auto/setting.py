@@ -3,16 +3,20 @@
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from sls_jax._core import transition
 from sls_jax._core.backend import namespace, norm
+from sls_jax._curvature import sketch
 from sls_jax._curvature.preconditioner import Shape
+from sls_jax._curvature.sketch import Sketch
 from sls_jax._objective.constraints import Face
-from sls_jax._objective.mean_loss import Objective
+from sls_jax._objective.mean_loss import Objective, Sample
 from sls_jax._stopping.tolerance import Tolerance
 from sls_jax.methods._base import Iterate
 
 _MAX_CANCELLATION = 1e3  # more slack than this would let the loss rise visibly
+_LEEWAY = 10  # how far a stream's scale may lie from that of its noise
 
 
 class Setting(NamedTuple):
@@ -20,10 +24,33 @@ class Setting(NamedTuple):
     shape: Shape
     tol: jax.Array
     accuracy: float  # the test's standard error, in units of δ²
+    absolute: bool  # whether a stream's `tol` is in the units of the loss
 
     def tolerance(self, now: Iterate) -> Tolerance:
-        spread = now.memory.sampling.estimate.value_spread
-        return Tolerance.at(self.tol, now.value, now.memory.decrease, spread)
+        xp, estimate = namespace(now.x), now.memory.sampling.estimate
+        exact = Tolerance.at(self.tol, now.value, now.memory.decrease, estimate.value_spread)
+        if self.objective.finite:
+            return exact
+        least = xp.minimum(self.tol, np.finfo(now.x.dtype).eps) * exact.size
+        if self.absolute:
+            exact, gap, least = exact._replace(tol=self.tol / exact.size), self.tol, self.tol / 100
+        else:
+            # Noise gives the loss a unit. Neither a constant nor a start at the optimum is one.
+            error, scale = now.memory.drawing.error, xp.minimum(abs(now.value), now.memory.decrease)
+            gap = self.tol * xp.clip(scale, error / len(now.x) / _LEEWAY, _LEEWAY * error)
+        return exact._replace(gap=xp.where(estimate.noiseless, least, xp.maximum(gap, least)))
+
+    def swept(self, point: jax.Array, sample: Sample) -> Sketch:
+        """Its value has the L1 penalty, and is NaN if the gradient is not finite."""
+        constraints = self.objective.constraints
+        found = sketch.sweep(self.objective, point, sample, self.shape.rows)
+        penalty = 0 if constraints is None else constraints.penalty(point)
+        return found._replace(value=found.value + penalty + (0 * point) @ found.gradient)
+
+    def chunks_for(self, examples: jax.Array) -> jax.Array:
+        xp, objective = namespace(examples), self.objective
+        chunks = xp.ceil(examples / objective.examples(1))
+        return xp.minimum(chunks, objective.max_chunks).astype(np.int32)
 
     def face(self, now: Iterate) -> Face | None:
         constraints, gradient = self.objective.constraints, now.memory.sampling.estimate.gradient

@@ -56,9 +56,9 @@ def tried(
     direction: jax.Array,
     point: jax.Array,
     found: Sketch,
-    room: jax.Array,
+    room: jax.Array | None,
 ) -> tuple[Iterate, Outcome]:
-    """Let the α/δ rule decide a trial, and learn from it."""
+    """Let the α/δ rule decide a trial, and learn from it. With no `room`, `found` decides."""
     objective, xp, (x, value, search, memory) = setting.objective, namespace(now.x), now
     sampling, course, face = memory.sampling, memory.course, setting.face(now)
     exact, change = objective.is_exact(sampling.wanted), found.gradient - sampling.estimate.gradient
@@ -98,7 +98,7 @@ def _judged(
     search: LinesearchState,
     trial: Trial,
     chunks: jax.Array,
-    room: jax.Array,
+    room: jax.Array | None,
     accuracy: float,
 ) -> Outcome:
     """`chunks` are in hand. The test's standard error is at most `accuracy` times δ²."""
@@ -109,6 +109,8 @@ def _judged(
     # On a parabola the factor is 2. Far above it, the trial has hit a wall such as exp's.
     gentle = search.alpha * (end_slope - slope) <= 3 * (change - search.alpha * slope)
     in_hand = Outcome(passed, change, xp.bool_(False), passed | gentle, xp.int32(0))
+    if room is None:
+        return in_hand
     rest = objective.max_chunks - chunks
 
     def on_fresh_examples() -> Outcome:

@@ -1,0 +1,95 @@
+"""The default method on streams whose mean is known exactly."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import sls_jax as sls
+from benchmarks.expectations import problems
+
+
+def normal(key, n):
+    return jax.random.normal(key, (n, 3))
+
+
+def distance(x, noise):
+    return jnp.sum((x - np.float32([1, -2, 3]) - noise) ** 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "excess"),
+    [
+        ("schools", 0.02),
+        ("newsvendor", 0.02),  # kinks
+        ("counts", 0.02),  # overflows at the start
+        ("heavy_tails", 0.01),
+        ("component", 0.5),  # starts on a saddle, 430 above the minimum
+    ],
+)
+def test_a_small_budget_gets_near(name, excess):
+    problem = problems.PROBLEMS[name](None)
+    runs = [
+        sls.minimize(problem.loss, problem.start, problem.draw, max_samples=20_000, key=key)
+        for key in range(3)
+    ]
+    assert max(run.samples for run in runs) <= 20_000
+    assert np.median([problem.excess(run.params) for run in runs]) < excess
+
+
+def test_kinks_are_no_obstacle_to_success():
+    problem = problems.newsvendor(None)
+    result = sls.minimize(problem.loss, problem.start, problem.draw)
+    assert result.success and result.samples < 200_000
+    assert problem.excess(result.params) < 1e-4 * abs(problem.least)
+    sizes = result.history.function_size
+    assert sizes[0] == 16 and sizes[-1] > 500
+
+
+def test_a_constant_does_not_loosen_the_tolerance():
+    result = sls.minimize(lambda x, noise: 1e5 + distance(x, noise), np.full(3, 1e3), normal)
+    assert result.success and np.sum((result.params - np.array([1, -2, 3])) ** 2) < 0.01
+
+
+def test_a_start_at_the_optimum_ends():
+    result = sls.minimize(distance, np.array([1.0, -2, 3]), normal, tol=1e-2, max_samples=1e6)
+    assert result.success
+    np.testing.assert_allclose(result.params, [1, -2, 3], atol=0.05)
+
+
+def test_bounds_and_l1():
+    result = sls.minimize(distance, np.zeros(3), normal, bounds=(None, 1.5), l1=2.5, tol=1e-3)
+    assert result.success and result.params[0] == 0 and result.params[2] == 1.5
+    assert result.params[1] == pytest.approx(-0.75, abs=0.07)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [lambda x, noise: distance(x, 0) + noise[0], lambda x, noise: (noise @ (x - 1)) ** 2],
+    ids=["no noise in the gradient", "none at the optimum"],
+)
+def test_without_noise_the_answer_is_exact(loss):
+    result = sls.minimize(loss, np.zeros(3), normal, max_samples=1e6)
+    assert result.success and result.params[0] == pytest.approx(1, abs=2e-3)
+
+
+def test_noise_that_most_windows_miss_is_not_taken_for_none():
+    def loss(x, chance):
+        return (x - 1) ** 2 + 500 * (chance < 1 / 500) * x**2
+
+    def uniform(key, n):
+        return jax.random.uniform(key, (n,))
+
+    for key in range(5):
+        result = sls.minimize(loss, 3.0, uniform, tol=1e-2, key=key, max_samples=1e7)
+        assert result.success and 2 * (result.params - 0.5) ** 2 < 1e-2 * 1.5
+
+
+def test_a_loss_with_no_minimum_is_no_success():
+    result = sls.minimize(lambda x, noise: x @ (1 + noise), np.zeros(3), normal, max_samples=3e5)
+    assert not result.success
+
+
+def test_a_start_that_is_never_finite_is_refused():
+    with pytest.raises(ValueError, match="start is not finite"):
+        sls.minimize(lambda x, noise: jnp.log(x @ x - 1 - noise[0] ** 2), np.zeros(3), normal)
