@@ -117,7 +117,7 @@ def test_random_intercepts_have_the_errors_of_a_mixed_model_and_no_sandwich():
 
 def test_a_level_with_one_row_has_no_sandwich():
     x = np.column_stack([X[:, :3], np.arange(ROWS) == 7])
-    with pytest.raises(ValueError, match=r"one or two rows decide params\[3\]\."):
+    with pytest.raises(ValueError, match=r"one row decides params\[3\]\."):
         sls.covariance(squares, least_squares(x, Y)[0] + [0, 0, 0, 1e-3], (x, Y))
 
 

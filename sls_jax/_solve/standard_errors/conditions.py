@@ -10,10 +10,10 @@ from sls_jax._solve.standard_errors.table import flat, names
 _ROUND_OFF = 16  # of a sum over a chunk, in units of the dtype's epsilon
 _STATIONARY = 0.1  # the longest Newton step that passes, in standard errors
 _LASTING = 0.5  # curvature that a second look finds to be less than this share was never there
-_MISMATCH = 1 / 3  # between the Hessian and the curvature over a standard error
-_MAX_LEVERAGE = 0.6  # a sandwich leaves out about this share of a parameter's variance
+_MISMATCH = 1 / 3  # between the Hessian and the curvature over two standard errors
+_MAX_SHARE = 0.75  # of one row in a parameter's curvature: the error is then about half its due
 _NO_SPREAD = 1e-12  # of the largest variance
-_DRAWS, _MORE_DRAWS = 8, 64
+_DRAWS = 8
 _NAMES_SHOWN = 8
 
 
@@ -93,47 +93,56 @@ def require_spread(params: PyTree, basis: np.ndarray, spread: np.ndarray) -> Non
         )
 
 
-def require_smooth(sweeps: Sweeps, params: PyTree, basis: np.ndarray, spread: np.ndarray) -> None:
-    """Move the parameters as new data would. The gradient must change as the Hessian says.
+def require_smooth(sweeps: Sweeps, params: PyTree, basis: np.ndarray, errors: np.ndarray) -> None:
+    """Across each parameter's 95% interval, the slope must change about as the Hessian says.
 
-    A smooth loss that is far from quadratic fails too, but 16 times less at a quarter of the step.
+    A smooth loss that is far from quadratic fails too, but 16 times less at a quarter of the way.
     """
-    x, (values, vectors) = flat(params), np.linalg.eigh(spread)
-    steps = _signs(_DRAWS, len(x)) * np.sqrt(np.maximum(values, 0)) @ vectors.T @ basis.T
+    x, variances = flat(params), np.sum(basis**2, 1)
+    steps = (errors / variances)[:, None] * basis @ basis.T  # the others follow, to stay lowest
 
-    def mismatch(share: float) -> np.ndarray:
-        ahead, behind = np.split(sweeps.gradients(x + share * np.vstack([steps, -steps])), 2)
-        implied = (ahead - behind) / (2 * share) @ basis @ basis.T
-        with np.errstate(all="ignore"):
-            return (implied * steps).sum(0) / (steps * steps).sum(0) - 1
+    def excess(length: float, chosen: np.ndarray) -> np.ndarray:
+        points = x + length * np.vstack([steps[chosen], -steps[chosen]])
+        ahead, behind = np.split(sweeps.gradients(points), 2)
+        turns = np.sum((ahead - behind) * steps[chosen], 1) / (2 * length)
+        found = np.zeros(len(x))
+        found[chosen] = turns * variances[chosen] / errors[chosen] ** 2 - 1
+        return found
 
-    if not (suspect := ~(abs(far := mismatch(1)) <= _MISMATCH)).any():
-        return
-    near, nearest = abs(mismatch(1 / 4)), abs(mismatch(1 / 16))
-    # The curvature of a rounded kink is confined to a short way, and that of a sharp one to none.
-    rounded = (far > -1) & (far < 0) & (near > -far / 4)
-    sharp = (nearest > near / 4) & (nearest > _MISMATCH) & ~(nearest < abs(far) / 16)
-    if (kinked := suspect & (rounded | sharp)).any():
-        raise _not_smooth(kinked[:, None], params)
+    with np.errstate(all="ignore"):
+        far = excess(2, errors > 0)
+        near = excess(1 / 2, ~(abs(far) <= _MISMATCH))
+    # The fit may sit on a narrow bend, which then lends too much curvature, or beside it.
+    on = (far > -1) & (far < 0) & (abs(near) > -far / 8)
+    beside = (near > 1) & ~(near < abs(far) / 2)
+    if (on | beside).any():
+        raise _not_smooth((on | beside)[:, None], params)
 
 
-def require_low_leverage(sweeps: Sweeps, params: PyTree, basis: np.ndarray) -> None:
-    """A fit follows the rows that decide it, so their residuals understate their noise.
+def require_low_leverage(
+    sweeps: Sweeps, params: PyTree, basis: np.ndarray, errors: np.ndarray
+) -> None:
+    """A fit follows a row that decides it, so that row's residual understates its noise.
 
-    A parameter's leverage is the variance of H⁻¹·Σ ±Hᵢ·Bz / N as a share of its entry in H⁻¹, for
-    random signs and z. In least squares that is the mean hat value of the rows that decide it.
+    With a random sign on each row's Hessian, the many cancel and such a row stands out. For the
+    parameters that this points to, each row's share of the curvature is then measured.
     """
-    for draws, limit in (_DRAWS, _MAX_LEVERAGE / 16), (_MORE_DRAWS, _MAX_LEVERAGE):
-        products = sweeps.hessian_times(flat(params), _signs(draws, len(basis)) @ basis.T, seed=0)
-        leverage = np.mean((products @ basis @ basis.T) ** 2, 0) / np.sum(basis**2, 1)
-        if not (high := leverage > limit).any():
-            return
-    unit = "rows" if sweeps.units.groups is None else "groups"
-    raise ValueError(
-        f"A sandwich would be too small, because one or two {unit} decide "
-        f"{_listed(high[:, None], params)}. Merge rare levels and look for outliers. If the loss "
-        'is a negative log-likelihood of independent rows, use kind="hessian".'
-    )
+    x, variances = flat(params), np.sum(basis**2, 1)
+    directions = _signs(np.clip(len(x), _DRAWS, DIRECTIONS), len(x)) @ basis.T
+    products = sweeps.hessian_times(x, directions, seed=0) @ basis @ basis.T
+    leverage, decided = np.mean(products**2, 0) / variances, np.zeros(len(x), bool)
+    for index in np.argsort(-leverage)[: min(_DRAWS, np.sum(leverage > _MAX_SHARE**2 / 8))]:
+        length = max(errors[index] / 100, sweeps.eps**0.5 * abs(x[index]))
+        step = length * basis @ basis[index] / variances[index]
+        turns = sweeps.slopes(x + step, step) - sweeps.slopes(x - step, step)
+        decided[index] = sweeps.units.largest_share(turns) > _MAX_SHARE
+    if decided.any():
+        unit = "row" if sweeps.units.groups is None else "group"
+        raise ValueError(
+            f"A sandwich would be too small, because one {unit} decides "
+            f"{_listed(decided[:, None], params)}. Merge rare levels and look for outliers. If the "
+            'loss is a negative log-likelihood of independent rows, use kind="hessian".'
+        )
 
 
 def _signs(*shape: int) -> np.ndarray:
@@ -153,7 +162,7 @@ def _listed(directions: np.ndarray, params: PyTree) -> str:
 
 def _not_smooth(directions: np.ndarray, params: PyTree) -> Exception:
     return ValueError(
-        f"The loss has a kink, or bends sharply, within a standard error of "
+        f"The loss has a kink, or bends sharply, within two standard errors of "
         f"{_listed(directions, params)}, so its second derivative says nothing about their errors. "
         "Smooth it over a wider range, or bootstrap the fit."
     )

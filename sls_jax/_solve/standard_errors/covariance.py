@@ -74,13 +74,13 @@ def covariance(
         step, errors = basis @ (gradient @ basis), np.sqrt(np.maximum(np.diag(matrix), 0))
         warning = conditions.far_from_stationary(params, step, errors, resolution)
         if not (exact := conditions.is_exact(sweeps, params, basis, spread)):
-            conditions.require_smooth(sweeps, params, basis, spread)
+            conditions.require_smooth(sweeps, params, basis, errors)
         if not warning:
             conditions.require_lasting_curvature(sweeps, params, basis, step)
         if sandwich and not exact:
             conditions.require_spread(params, basis, spread)
         if sandwich:
-            conditions.require_low_leverage(sweeps, params, basis)
+            conditions.require_low_leverage(sweeps, params, basis, errors)
     if warning:
         warnings.warn(warning, stacklevel=2)
     return Covariance(params, (matrix + matrix.T) / 2, kind)

@@ -57,11 +57,18 @@ class Sweeps:
 
     def gradients(self, points: np.ndarray) -> np.ndarray:
         """Of the mean loss, at each of the points."""
-        total = np.zeros(points.shape)
+        blocks = self._in_blocks(points)
+        total = np.zeros(blocks.shape)
         for batch, part in self._chunks():
             weights = self._padded(self.units.weights[part])
-            total += [self._run(_gradient, x, batch, weights) for x in points]
-        return total / self.units.size
+            for index, some in enumerate(blocks):
+                total[index] += self._run(_total_gradients, some, batch, weights)
+        return total.reshape(-1, self.layout.size)[: len(points)] / self.units.size
+
+    def slopes(self, x: np.ndarray, direction: np.ndarray) -> np.ndarray:
+        """Of each row's loss."""
+        parts = [self._run(_gradients, x, batch) @ direction for batch, _ in self._chunks()]
+        return np.concatenate(parts)[: len(self.units.rows)]
 
     def spread(self, x: np.ndarray, gradient: np.ndarray, basis: np.ndarray) -> np.ndarray:
         """The covariance of the mean `gradient` in `basis`, judging by its independent parts."""
@@ -85,9 +92,8 @@ class Sweeps:
         self, x: np.ndarray, directions: np.ndarray, seed: int | None = None
     ) -> np.ndarray:
         """With a `seed`, each independent part of the data gets a random sign in each product."""
-        block = min(DIRECTIONS, len(x))
-        blocks = np.pad(directions, ((0, -len(directions) % block), (0, 0)))
-        blocks = blocks.reshape(-1, block, len(x))
+        blocks = self._in_blocks(directions)
+        block = blocks.shape[1]
         for function in _exact_products, _differenced_products:  # as in `hessian.of_sample`
             total = np.zeros(blocks.shape)
             for batch, part in self._chunks():
@@ -107,6 +113,10 @@ class Sweeps:
             rows = self.units.rows[np.minimum(np.arange(start, start + self.rows), size - 1)]
             batch = jax.tree.map(functools.partial(_take, rows), self.data, self.example)
             yield jax.device_put(batch), slice(start, min(start + self.rows, size))
+
+    def _in_blocks(self, vectors: np.ndarray) -> np.ndarray:
+        size, block = self.layout.size, min(DIRECTIONS, self.layout.size)
+        return np.resize(vectors, (-(-len(vectors) // block), block, size))
 
     def _padded(self, weights: np.ndarray) -> np.ndarray:
         padded = np.zeros((*weights.shape[:-1], self.rows), self.layout.dtype)
@@ -167,8 +177,8 @@ def _total(static: Any, args: tuple[Any, ...], batch: PyTree, weights: Any, x: A
     return jnp.sum(weights * jax.vmap(lambda example: loss(params, example, *args))(batch))
 
 
-def _gradient(static: Any, args: tuple[Any, ...], x: Any, batch: PyTree, weights: Any) -> Any:
-    return jax.grad(functools.partial(_total, static, args, batch, weights))(x)
+def _total_gradients(static: Any, args: Any, points: Any, batch: PyTree, weights: Any) -> Any:
+    return jax.vmap(jax.grad(functools.partial(_total, static, args, batch, weights)))(points)
 
 
 def _gradients(static: Any, args: tuple[Any, ...], x: jax.Array, batch: PyTree) -> jax.Array:

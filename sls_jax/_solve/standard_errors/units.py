@@ -53,6 +53,13 @@ class Units(NamedTuple):
         count = self.groups[-1] + 1
         return float(count / (count - 1) * (self.size - 1) / (self.size - parameters))
 
+    def largest_share(self, by_row: np.ndarray) -> float:
+        """That of any one unit in the weighted sum, or NaN if the sum is zero."""
+        parts = np.minimum(self.weights, 1) * by_row
+        if self.groups is not None:
+            parts = np.bincount(self.groups, self.weights * by_row)
+        return float(parts.max() / (self.weights @ abs(by_row) or np.nan))
+
     def signed(self, part: slice, seeds: np.ndarray) -> np.ndarray:
         """For each seed, the weights if every unit has a random sign. A row's copies are units."""
         numbers, weights = np.arange(part.start, part.stop), np.sqrt(self.weights[part])
