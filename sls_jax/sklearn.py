@@ -12,6 +12,7 @@ from sls_jax._core import optional_imports
 from sls_jax._core.result import Status
 from sls_jax._linear import models
 from sls_jax._linear.separation import separable_class
+from sls_jax._objective import weights as frequency_weights
 from sls_jax.methods._base import Method
 
 with optional_imports.needed("sklearn", "sklearn"):
@@ -37,6 +38,7 @@ _SEPARABLE = (
 class _LinearModel(BaseEstimator):
     coef_: np.ndarray
     intercept_: np.ndarray
+    warm_start = False  # for estimators that were pickled without it
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -51,11 +53,13 @@ class _LinearModel(BaseEstimator):
         weights: np.ndarray,
         l1: float | np.ndarray,
         l2: float | np.ndarray,
+        coef: np.ndarray | None,
         intercept: np.ndarray,
     ) -> tuple[np.ndarray, np.ndarray]:
         if self.loss is not None and not callable(self.loss):
             raise TypeError(f"loss must be None or a function loss(score, y), not {self.loss!r}.")
-        check_scalar(self.fit_intercept, "fit_intercept", (bool, np.bool_))
+        for name in "fit_intercept", "warm_start":
+            check_scalar(getattr(self, name), name, (bool, np.bool_))
         self.result_ = result = models.fit(
             self.loss or default_loss,
             X,
@@ -65,6 +69,7 @@ class _LinearModel(BaseEstimator):
             intercept,
             self.fit_intercept,
             l1,
+            coef,
             method=self.method,
             max_passes=self.max_passes,
             tol=self.tol,
@@ -75,6 +80,13 @@ class _LinearModel(BaseEstimator):
         if result.status is Status.INTERRUPTED:
             raise KeyboardInterrupt  # or Ctrl-C would only skip to a grid search's next fit
         return result.params
+
+    def _resumes(self, columns: int, scores: int) -> bool:
+        """Whether to start from the last fit."""
+        return self.warm_start and np.atleast_2d(getattr(self, "coef_", ())).shape == (
+            scores,
+            columns,
+        )
 
     def _warn_unless_converged(self, cause: str | None = None) -> None:
         if cause or not self.result_.success:
@@ -105,6 +117,7 @@ class LineSearchClassifier(ClassifierMixin, _LinearModel):
         method: As for `minimize`, and so are `max_passes` and `tol`.
         random_state: Seeds the samples.
         verbose: Show a progress bar.
+        warm_start: Start from the last fit, if it has the same shape.
 
     Attributes:
         classes_, coef_, intercept_: As in `LogisticRegression`.
@@ -135,6 +148,7 @@ class LineSearchClassifier(ClassifierMixin, _LinearModel):
         tol: float | None = _TOL,
         random_state: Any = 0,
         verbose: bool = False,
+        warm_start: bool = False,
     ) -> None:
         self.C = C
         self.l1_ratio = l1_ratio
@@ -146,6 +160,7 @@ class LineSearchClassifier(ClassifierMixin, _LinearModel):
         self.tol = tol
         self.random_state = random_state
         self.verbose = verbose
+        self.warm_start = warm_start
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to dense or sparse `X`, and labels of any type."""
@@ -162,11 +177,14 @@ class LineSearchClassifier(ClassifierMixin, _LinearModel):
         # With no weight, a class's intercept has no optimum but −∞, so the rest are fitted alone.
         endless = self.loss is None and self.fit_intercept
         fitted = (np.bincount(labels, weights) > 0) | (not endless)
-        start = np.zeros(() if len(self.classes_) == 2 else fitted.sum())
+        binary = len(self.classes_) == 2
+        w, b = None, np.zeros(() if binary else fitted.sum())
+        if self._resumes(X.shape[1], 1 if binary else len(fitted)):
+            w, b = (part[0 if binary else fitted].T for part in (self.coef_, self.intercept_))
         ratio = _checked_ratio(self.l1_ratio)
         l1, l2 = ratio / self.C, (1 - ratio) / (2 * self.C)
         numbers_among_fitted = np.maximum(np.cumsum(fitted) - 1, 0)[labels]
-        w, b = self._fit(models.log_loss, X, numbers_among_fitted, weights, l1, l2, start)
+        w, b = self._fit(models.log_loss, X, numbers_among_fitted, weights, l1, l2, w, b)
         if b.ndim and self.loss is None:  # softmax ignores what all classes have in common
             w, b = w if l1 else w - w.mean(1, keepdims=True), b - b.mean()
             spread = np.eye(len(fitted))[fitted]
@@ -253,6 +271,7 @@ class LineSearchRegressor(MultiOutputMixin, RegressorMixin, _LinearModel):
         tol: float | None = _TOL,
         random_state: Any = 0,
         verbose: bool = False,
+        warm_start: bool = False,
     ) -> None:
         self.alpha = alpha
         self.l1_ratio = l1_ratio
@@ -263,6 +282,7 @@ class LineSearchRegressor(MultiOutputMixin, RegressorMixin, _LinearModel):
         self.tol = tol
         self.random_state = random_state
         self.verbose = verbose
+        self.warm_start = warm_start
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to dense or sparse `X`, and one target or a column for each of several."""
@@ -277,8 +297,10 @@ class LineSearchRegressor(MultiOutputMixin, RegressorMixin, _LinearModel):
 
         # A loss of the user's may have a link, so that predictions are not in the units of y.
         shift = np.average(y, 0, weights) * (self.fit_intercept and self.loss is None)
-        start = np.zeros(y.shape[1:])
-        w, b = self._fit(models.squared_error, X, y - shift, weights, l1, l2, start)
+        w, b = None, np.zeros(y.shape[1:])
+        if self._resumes(X.shape[1], b.size):
+            w, b = self.coef_.T.reshape(-1, *b.shape), np.reshape(self.intercept_, b.shape) - shift
+        w, b = self._fit(models.squared_error, X, y - shift, weights, l1, l2, w, b)
         self.coef_, self.intercept_ = w.T if b.size > 1 else w.ravel(), b + shift
         self._warn_unless_converged()
         return self
@@ -309,11 +331,5 @@ def _checked_alpha(alpha: Any, targets: tuple[int, ...]) -> np.ndarray:
 def _checked_weights(sample_weight: Any, count: int) -> np.ndarray:
     if sample_weight is None or isinstance(sample_weight, numbers.Real):
         sample_weight = np.full(count, 1 if sample_weight is None else sample_weight)
-    weights = check_array(
-        sample_weight, dtype=np.float64, ensure_2d=False, input_name="sample_weight"
-    )
-    if weights.shape != (count,):
-        raise ValueError(f"sample_weight must have shape ({count},), but it has {weights.shape}.")
-    if weights.min() < 0 or not weights.any():
-        raise ValueError("sample_weight must have no negative entry, and must not be all zero.")
-    return weights
+    weights = check_array(sample_weight, ensure_2d=False, input_name="sample_weight")
+    return frequency_weights.checked(weights, count, "sample_weight")

@@ -1,6 +1,7 @@
 """Linear models with L1 and L2 penalties, fitted by `minimize` in float64 where possible."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +11,12 @@ import numpy as np
 from scipy import sparse
 
 from sls_jax._core.result import Result
+from sls_jax._linear import newton
 from sls_jax._linear.features import padded, without_empty_columns
 from sls_jax._linear.wide import LEAST_WIDTH, WideAuto
 from sls_jax._objective import precision
 from sls_jax._solve.minimize import fit as minimize_quietly
+from sls_jax._solve.plan import check_limits
 
 ScoreLoss = Callable[[jax.Array, jax.Array], jax.Array]
 
@@ -41,65 +44,119 @@ def fit(
     intercept: np.ndarray,
     fit_intercept: bool = True,
     l1: float | np.ndarray = 0.0,
+    coef: np.ndarray | None = None,
     tol: float | None = None,
     **options: Any,
 ) -> Result:
     """Minimise (Σ weight·loss(x·w + b, y) + Σ l2·w² + Σ l1·|w|) / Σ weight. `params` is (w, b).
 
     `intercept` is where b starts, and has the shape of a score. So may `l1` and `l2`, for a
-    penalty on each target. `options` go to `minimize`.
+    penalty on each target. w starts at `coef`, or zero. `options` go to `minimize`.
     """
-    coefficients = np.zeros((x.shape[1], *intercept.shape))
+    coefficients = np.zeros((x.shape[1], *intercept.shape)) if coef is None else coef.copy()
     used: Any = slice(None)
     if sparse.issparse(x):
         x, used = without_empty_columns(x)
-    count, width = x.shape
     # The intercept absorbs the shift, and a column such as a date no longer imitates it.
     centre = fit_intercept * (weights @ x) / weights.sum()
-    features = padded(x, centre)
-    spare = features.shape[0] - count
-
-    # Padding has a real target, so that a loss with a domain stays finite where it has no weight.
-    targets = np.concatenate([y, np.repeat(y[:1], spare, 0)])
-    shares = np.pad(weights, (0, spare)) * (len(targets) / weights.sum())
-    start = {"coef": np.zeros((features.shape[1], *intercept.shape)), "intercept": intercept}
-    # Spare parameters get a penalty, or they would be reported as having no effect.
-    ridge = np.ones_like(start["coef"])
-    ridge[:width] = l2 / weights.sum()
-    shift = np.pad(centre, (0, len(ridge) - width)) if sparse.issparse(x) else None
-    args = ridge, np.float64(fit_intercept), shift
-    if np.any(l1):
-        options["l1"] = {"coef": np.broadcast_to(l1 / weights.sum(), ridge.shape), "intercept": 0}
-    wide = sparse.issparse(x) and width >= LEAST_WIDTH
-    if wide and loss is log_loss and l2 and options.get("method", "auto") == "auto":
-        options["method"] = WideAuto.for_log_loss(x, float(l2 / weights.mean()))
+    w = coefficients[used]
+    start = w, np.asarray(fit_intercept * (intercept + centre @ w))
+    l1, l2 = (np.broadcast_to(strength / weights.sum(), w.shape) for strength in (l1, l2))
+    model = _Model(functools.partial(_scalar, loss), x, y, weights, centre, fit_intercept, l1, l2)
     if tol and not precision.has_float64():
         tol = max(tol, float(np.finfo(np.float32).eps))
+    is_default = options.get("method", "auto") == "auto"
+    if (
+        is_default
+        and sparse.issparse(x)
+        and len(w) >= LEAST_WIDTH
+        and loss is log_loss
+        and l2.any()
+    ):
+        options["method"] = WideAuto.for_log_loss(x, float(l2.max() * len(y)))
+    small = not sparse.issparse(x) and newton.suits(len(y), w.size + intercept.size)
+    small &= is_default and options.get("max_passes") is None and precision.has_float64()
+
     with precision.float64(precision.has_float64()):
-        data = features, targets, shares
-        result = minimize_quietly(_Penalised(loss), start, data, args, tol=tol, **options)
-        w, b = (np.asarray(result.params[name], float) for name in start)
-    coefficients[used] = w[:width]
-    b = np.asarray(fit_intercept * b - centre @ w[:width])
-    notes = result.notes if width == len(coefficients) else ()  # they count only columns in use
-    return dataclasses.replace(result, params=(coefficients, b), notes=notes)
+        result = model.by_newton(*start, tol) if small else None
+        if result is None or not result.success:  # minimize tries harder, and names the cause
+            result = model.by_minimize(*start, tol=tol, **options)
+    w, b = result.params
+    coefficients[:] = 0
+    coefficients[used] = w
+    notes = result.notes if len(w) == len(coefficients) else ()  # they count only columns in use
+    params = coefficients, np.asarray(fit_intercept * b - centre @ w)
+    return dataclasses.replace(result, params=params, notes=notes)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Penalised:
-    """The loss of one row."""
+class _Model:
+    """Its weighted mean loss is of (x − centre)·w + b. The penalties have the shape of w."""
 
     loss: ScoreLoss
+    x: Any
+    y: np.ndarray
+    weights: np.ndarray
+    centre: np.ndarray
+    has_intercept: bool
+    l1: np.ndarray
+    l2: np.ndarray
 
-    def __call__(
-        self, params: Any, example: Any, l2: jax.Array, has_intercept: jax.Array, centre: Any
-    ) -> jax.Array:
-        w, b, (row, target, share) = params["coef"], params["intercept"], example
-        shift = 0 if centre is None else centre @ w  # a sparse matrix cannot be centred beforehand
-        value = self.loss(row @ w + (has_intercept * b - shift), target)
-        if jnp.shape(value) != ():
-            raise ValueError(
-                "loss(score, target) must return a scalar for one example, but its shape is "
-                f"{jnp.shape(value)}. Sum over the classes or targets."
+    def by_newton(self, w: np.ndarray, b: np.ndarray, tol: float | None) -> Result:
+        check_limits(None, None, tol)
+        kept = slice(None) if self.weights.all() else self.weights > 0
+        shares, extra = self.weights[kept] / self.weights.sum(), int(self.has_intercept)
+        x = np.ones((len(shares), len(w) + extra), order="F")
+        np.subtract(self.x[kept], self.centre, out=x[:, : len(w)])
+        pairs = (w, b), (self.l2, 0 * b), (self.l1, 0 * b)
+        arrays = [np.concatenate([of_w, np.array([of_b])[:extra]]) for of_w, of_b in pairs]
+        tol = np.finfo(float).eps if tol is None else tol
+        result = newton.fit(self.loss, x, self.y[kept], shares, *arrays, tol)
+        params = result.params[: len(w)], extra * result.params[-1]
+        return dataclasses.replace(result, params=params)
+
+    def by_minimize(self, w: np.ndarray, b: np.ndarray, **options: Any) -> Result:
+        features = padded(self.x, self.centre)
+        rows, width = features.shape
+
+        def grown(array: np.ndarray, length: int, fill: float = 0) -> np.ndarray:
+            return np.concatenate(
+                [array, np.full((length - len(array), *array.shape[1:]), fill, array.dtype)]
             )
-        return share * value + jnp.sum(l2 * w**2) + (1 - has_intercept) * jnp.sum(b**2)
+
+        # Spare parameters get a penalty, or they would be reported as having no effect.
+        centre = grown(self.centre, width) if sparse.issparse(features) else None
+        result = minimize_quietly(
+            functools.partial(_row_loss, self.loss),
+            {"coef": grown(w, width), "intercept": b},
+            (features, grown(self.y, rows)),
+            (grown(self.l2, width, 1), np.float64(self.has_intercept), centre),
+            l1={"coef": grown(self.l1, width), "intercept": 0} if self.l1.any() else None,
+            penalty=_ridge,
+            weights=grown(self.weights, rows),
+            **options,
+        )
+        found, b = (np.asarray(result.params[name], float) for name in ("coef", "intercept"))
+        return dataclasses.replace(result, params=(found[: len(w)], b))
+
+
+def _scalar(loss: ScoreLoss, score: jax.Array, target: jax.Array) -> jax.Array:
+    if jnp.shape(value := loss(score, target)) != ():
+        raise ValueError(
+            "loss(score, target) must return a scalar for one example, but its shape is "
+            f"{jnp.shape(value)}. Sum over the classes or targets."
+        )
+    return value
+
+
+def _row_loss(
+    loss: ScoreLoss, params: Any, example: Any, _: jax.Array, has_intercept: jax.Array, centre: Any
+) -> jax.Array:
+    w, b, (row, target) = params["coef"], params["intercept"], example
+    shift = 0 if centre is None else centre @ w  # a sparse matrix cannot be centred beforehand
+    return loss(row @ w + (has_intercept * b - shift), target)
+
+
+def _ridge(params: Any, l2: jax.Array, has_intercept: jax.Array, _: Any) -> jax.Array:
+    w, b = params["coef"], params["intercept"]
+    return jnp.sum(l2 * w**2) + (1 - has_intercept) * jnp.sum(b**2)

@@ -1,11 +1,12 @@
 """A run in progress: its state, and the history that its trials have left on the host."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sls_jax._core.backend import namespace
 from sls_jax._core.result import OUTCOMES, History, Result, Status
+from sls_jax._core.transition import LinesearchState
 from sls_jax._core.types import PyTree
 from sls_jax._solve.plan import Limits, Plan
 from sls_jax._solve.state import Progress
@@ -15,12 +16,16 @@ _VALUE, _GRAD_NORM, _ALPHA, _DELTA, _GRADIENT_SIZE, _FUNCTION_SIZE, _OUTCOME, _S
 _SECONDS = 8
 
 
+def outcome_of(search: LinesearchState) -> Any:
+    """An index into `OUTCOMES`."""
+    return np.int32(2) + search.skipped - search.accepted - search.reliable
+
+
 def entry(now: Progress) -> tuple[PyTree, PyTree]:
     """What the log keeps of a trial: four real numbers and five integers."""
     xp, search = namespace(now.iterate.x), now.iterate.search
-    outcome = xp.int32(2) + search.skipped - search.accepted - search.reliable
     reals = xp.array([now.iterate.value, now.grad_norm, search.alpha, search.delta])
-    return reals, xp.concatenate([now.sizes, xp.array([outcome]), now.spent])
+    return reals, xp.concatenate([now.sizes, xp.array([outcome_of(search)]), now.spent])
 
 
 class Run(NamedTuple):
@@ -66,22 +71,33 @@ class Run(NamedTuple):
         return self._replace(progress=running, limits=limits)
 
     def result(self, params: PyTree, status: Status, notes: tuple[str, ...]) -> Result:
-        log, size = self.whole_log, self.progress.size or np.nan
-        history = History(
-            value=log[:, _VALUE],
-            grad_norm=log[:, _GRAD_NORM],
-            alpha=log[:, _ALPHA],
-            delta=log[:, _DELTA],
-            gradient_size=log[:, _GRADIENT_SIZE].astype(np.int64),
-            function_size=log[:, _FUNCTION_SIZE].astype(np.int64),
-            outcome=np.array(OUTCOMES)[log[:, _OUTCOME].astype(int)],
-            passes=log[:, _SAMPLES] / size,
-            samples=log[:, _SAMPLES].astype(np.int64),
-        )
-        value, samples = float(np.asarray(self.progress.iterate.value)), self.samples
-        return Result(
-            params, value, status, samples / size, samples, history, log[:, _SECONDS], notes
-        )
+        value, size = self.progress.iterate.value, self.progress.size or np.nan
+        return result_of(self.whole_log, params, value, status, self.samples, size, notes)
 
     def _evaluations(self, spent: np.ndarray) -> np.ndarray:
         return spent[..., 0].astype(np.int64) * self.progress.unit + spent[..., 1]
+
+
+def result_of(
+    log: Any,
+    params: PyTree,
+    value: Any,
+    status: Status,
+    samples: int,
+    size: float,
+    notes: tuple[str, ...] = (),
+) -> Result:
+    log = np.reshape(log, (-1, _SECONDS + 1))
+    history = History(
+        value=log[:, _VALUE],
+        grad_norm=log[:, _GRAD_NORM],
+        alpha=log[:, _ALPHA],
+        delta=log[:, _DELTA],
+        gradient_size=log[:, _GRADIENT_SIZE].astype(np.int64),
+        function_size=log[:, _FUNCTION_SIZE].astype(np.int64),
+        outcome=np.array(OUTCOMES)[log[:, _OUTCOME].astype(int)],
+        passes=log[:, _SAMPLES] / size,
+        samples=log[:, _SAMPLES].astype(np.int64),
+    )
+    value, seconds = float(np.asarray(value)), log[:, _SECONDS]
+    return Result(params, value, status, samples / size, samples, history, seconds, notes)

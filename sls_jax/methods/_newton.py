@@ -74,8 +74,11 @@ class Descent(NamedTuple):
     tally: Tally
 
 
-def descend(landscape: Landscape, x: jax.Array, tol: Any, room: Any) -> Descent:
-    """Newton's method in a trust region, for few parameters, in at most `room` passes."""
+def descend(landscape: Landscape, x: jax.Array, tol: Any, room: Any, note: Any = None) -> Descent:
+    """Newton's method in a trust region, for few parameters, in at most `room` passes.
+
+    On the host, `note(before, after)` is told of each trial.
+    """
     xp, least = namespace(x), len(x) + 5
     value, gradient = landscape.at(x)
     finite = xp.isfinite(value) & xp.isfinite(gradient).all()
@@ -98,9 +101,16 @@ def descend(landscape: Landscape, x: jax.Array, tol: Any, room: Any) -> Descent:
             units=units,
             tally=tally,
         )
+
+        def tried(carry: tuple[Descent, Any, Any]) -> tuple[Descent, Any, Any]:
+            after = _tried(landscape, verdict, slack, carry[0], carry[2])
+            if note is not None:
+                note(carry[0], after[0])
+            return after
+
         now = while_loop(
             lambda carry: carry[1] & (carry[0].passes < room),
-            lambda carry: _tried(landscape, verdict, slack, carry[0], carry[2]),
+            tried,
             (now, ~ends | (verdict.status == Status.CONVERGED.code), xp.bool_(False)),
         )[0]
         # A step that did not need all of the radius says nothing against it.

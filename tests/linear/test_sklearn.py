@@ -266,7 +266,7 @@ def test_stored_estimators_predict_clone_print_and_refit():
         (LineSearchRegressor(alpha=[1, 2]), None, "one for each column"),
         (LineSearchClassifier(l1_ratio=2), None, "l1_ratio must be"),
         (LineSearchRegressor(l1_ratio=1, method="backtracking"), None, "cannot take"),
-        (LineSearchRegressor(), [1, -1, 1], "no negative entry"),
+        (LineSearchRegressor(), [1, -1, 1], "not negative"),
         (LineSearchRegressor(loss="huber"), None, "must be None or a function"),
         (LineSearchRegressor(loss=lambda z, y: jnp.stack([z, y])), None, "must return a scalar"),
         (LineSearchRegressor(method="sgd"), None, "Unknown method"),
@@ -285,3 +285,16 @@ def test_a_class_with_no_weight_gets_no_probability(absent):
     model = LineSearchClassifier().fit(x, labels, 1.0 * kept)
     without = LineSearchClassifier().fit(x[kept], labels[kept]).predict_proba(x)
     np.testing.assert_allclose(model.predict_proba(x), np.insert(without, absent, 0, 1), atol=1e-8)
+
+
+@pytest.mark.parametrize("classes", [2, 3, None])
+def test_a_warm_start_reaches_the_same_fit_sooner(classes):
+    rng = np.random.default_rng(0)
+    x = rng.normal(3, 1, (60, 4))
+    y = x @ [1.0, -1.0, 0.5, 0.0] + rng.normal(size=60)
+    y = y if classes is None else np.argsort(np.argsort(y)) * classes // 60
+    model = (LineSearchClassifier if classes else LineSearchRegressor)(warm_start=True).fit(x, y)
+    cold, trials = model.coef_, model.n_iter_
+    np.testing.assert_allclose(model.fit(x, y).coef_, cold, atol=1e-7)
+    assert model.n_iter_ < trials and model.result_.success
+    assert model.fit(x[:, :3], y).coef_.shape[-1] == 3
