@@ -317,6 +317,22 @@ def counts(_):
     return dataclasses.replace(_variational(log_joint, mean_log_joint, 4), calm=calm)
 
 
+def far_posterior(_):
+    """Columns in units from 0.01 to 1,000, and a start thousands of standard deviations away."""
+    rng = np.random.default_rng(0)
+    x = np.c_[rng.normal(size=(200, 3)) * [1e3, 1e-2, 5] + [0, 0, 50], np.ones(200)]
+    x, y = _single(x, x @ [0.02, 300, -4, 700] + 2 * rng.normal(size=200))
+
+    def log_joint(z):
+        return norm.logpdf(z, 0, 1000).sum() + norm.logpdf(y, x @ z, 2).sum()
+
+    def mean_log_joint(m, v):
+        return _mean_log_normal(m, v, 1000) + _mean_log_normal(y - x @ m, x**2 @ v, 2)
+
+    calm = {"mean": [0.02, 300, -4, 700], "log_scale": [-9, 2, -6, -2]}
+    return dataclasses.replace(_variational(log_joint, mean_log_joint, 4), calm=calm)
+
+
 def gaussian_full(_):
     """A full covariance in 20 dimensions. On 20 draws or fewer the loss has no lower bound."""
     whiten, centre = _single(np.linalg.inv(_correlated(20, 10)), 10 * np.cos(np.arange(20)))
@@ -378,6 +394,6 @@ def regression_full(folder):
 MAIN = schools, regression, regression_full, logistic, groups, newsvendor, control
 AWKWARD = (
     *(quantile, least_squares, heavy_tails, utility, rare_events, counts),
-    *(gaussian_full, low_rank, valley, component),
+    *(far_posterior, gaussian_full, low_rank, valley, component),
 )
 PROBLEMS = {make.__name__: make for make in MAIN + AWKWARD}

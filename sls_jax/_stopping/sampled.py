@@ -98,6 +98,8 @@ def check(
     step = face.project(x + end.step) - x
     turn = sweep(x + step).gradient - here.gradient
     harmless = step @ (face.gradient + turn / 2) <= allowed / MARGIN
-    gap = xp.maximum(end.gap, end.error / draws)
-    passed = (end.fit <= floor) & (MARGIN * gap <= 2 * allowed) & harmless
+    # A step that the loss does not bear out is not taken, so x keeps both errors.
+    gap = xp.where(harmless, xp.maximum(end.gap, end.error / draws), end.gap + end.error / draws)
+    passed = (end.fit <= floor) & (MARGIN * gap <= 2 * allowed)
+    step, turn = xp.where(harmless | ~passed, xp.stack([step, turn]), 0)
     return Verdict(passed, step, turn, end.error, end.products + 1)

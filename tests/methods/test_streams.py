@@ -85,6 +85,18 @@ def test_noise_that_most_windows_miss_is_not_taken_for_none():
         assert result.success and 2 * (result.params - 0.5) ** 2 < 1e-2 * 1.5
 
 
+def test_a_slope_that_was_once_far_steeper_is_not_overlooked():
+    def loss(x, noise):
+        calm = (
+            100 + jnp.sum((x[:2] - noise[:2]) ** 2) + jnp.exp(2 * x[2]) * noise[2] ** 2 / 2 - x[2]
+        )
+        return calm + 1e7 * jax.nn.relu(x[0] - 5) * (x[2] + 20 + noise[2]) ** 2
+
+    for key in range(6):
+        result = sls.minimize(loss, np.array([6.0, 3, -10]), normal, key=key, tol=1e-3)
+        assert result.success and abs(result.params[2]) < 0.2
+
+
 def test_a_loss_with_no_minimum_is_no_success():
     result = sls.minimize(lambda x, noise: x @ (1 + noise), np.zeros(3), normal, max_samples=3e5)
     assert not result.success

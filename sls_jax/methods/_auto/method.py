@@ -40,7 +40,6 @@ class Auto(Method):
     _runs_on_host = True
     _takes_constraints = True
     _stream_as_rows = 2**9  # which gives chunks of 16 draws
-    _absolute_tol: ClassVar[bool] = False
 
     # Not options: the ablation overrides them to measure what each part contributes.
     _pairs: ClassVar[int] = 16
@@ -90,12 +89,14 @@ class Auto(Method):
             points, limits = np.stack([now.x, now.x]), np.zeros(3, np.int32)
             objective.call(trial.paired_change, points, limits, np.ones(4, now.x.dtype))
 
+    def _setting(self, objective: Objective, tol: jax.Array) -> Setting:
+        return Setting(objective, self._shape(objective), tol, self._accuracy)
+
     def _findings(self, memory: Memory) -> Findings:
         return memory.course.verdict.findings
 
     def _move(
         self, objective: Objective, now: Iterate, key: Any, room: jax.Array, tol: jax.Array
     ) -> tuple[Iterate, Move]:
-        shape = self._shape(objective)
-        setting = Setting(objective, shape, tol, self._accuracy, self._absolute_tol)
+        setting = self._setting(objective, tol)
         return (move if objective.finite else stream.move)(setting, now, room)

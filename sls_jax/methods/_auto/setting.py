@@ -24,7 +24,10 @@ class Setting(NamedTuple):
     shape: Shape
     tol: jax.Array
     accuracy: float  # the test's standard error, in units of δ²
-    absolute: bool  # whether a stream's `tol` is in the units of the loss
+    absolute: bool = False  # whether a stream's `tol` is in the units of the loss
+    widths: np.ndarray | None = (
+        None  # the entries that set the width of a draw, on a scale like log's
+    )
 
     def tolerance(self, now: Iterate) -> Tolerance:
         xp, estimate = namespace(now.x), now.memory.sampling.estimate

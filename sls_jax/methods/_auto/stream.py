@@ -123,13 +123,26 @@ def _tried(
     return changed(after._replace(value=value), estimate=estimate, wanted=window, held=held), found
 
 
+def _restrained(setting: Setting, x: jax.Array, step: jax.Array, gradient: jax.Array) -> jax.Array:
+    """Limit the step in the parameters that set a width.
+
+    Far from the optimum their gradient is noise, and the loss is too large to feel them collapse.
+    """
+    if setting.widths is None:
+        return step
+    xp = namespace(x)
+    longest = xp.where(setting.widths, xp.maximum(abs(x) / 4, 1), np.inf).astype(x.dtype)
+    cut = xp.clip(step, -longest, longest)
+    return select(cut @ gradient < 0, cut, step * xp.minimum((longest / abs(step)).min(), 1))
+
+
 def _planned(setting: Setting, now: Iterate, found: Sketch, anew: jax.Array) -> Iterate:
     """The next cheap direction, and whether the point is to be checked or examined."""
     xp, shape, (x, value, _, memory) = namespace(now.x), setting.shape, now
     known, course, face = memory.sampling.estimate, memory.course, setting.face(now)
     curvature = course.curvature.with_sketch(shape, found, xp.bool_(True), anew, face is None)
     curvature, cheap, (remaining, error) = curvature.plan(shape, x, value, known.gradient, face)
-    now = changed(now, error=error)
+    now, cheap = changed(now, error=error), _restrained(setting, x, cheap, known.gradient)
     allowed, noise = setting.tolerance(now).gap, error / known.examples
     trials = course.trials.after(value, 0 * value, remaining, remaining < noise)
 

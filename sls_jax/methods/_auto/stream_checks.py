@@ -3,9 +3,13 @@
 from collections.abc import Callable
 
 import jax
+import numpy as np
 
 from sls_jax._core.backend import cond, namespace, norm, select
 from sls_jax._core.result import Status
+from sls_jax._curvature.preconditioner import Preconditioner
+from sls_jax._curvature.quasi_newton import Curvature
+from sls_jax._curvature.sketch import Sketch
 from sls_jax._objective.mean_loss import Sample
 from sls_jax._stopping import certificate, sampled
 from sls_jax._stopping.certificate import Findings
@@ -18,6 +22,7 @@ from sls_jax.methods._auto.setting import Setting
 from sls_jax.methods._base import Iterate, Move
 
 _CURVATURE_SHARE = 16  # the check measures curvature on one in so many of its draws
+_CLEAR = 4  # standard errors
 _LEAST_SWEEPS = 6  # of those, without which it could not pass
 _WITNESSES = 16 * LEAST_EXAMPLES  # new draws that must all agree, for a loss to have no noise
 
@@ -60,9 +65,15 @@ def _checked(
         after = changed(now._replace(value=value), decrease=decrease)
         allowed = setting.tolerance(after).gap
         face = Landscape.of(objective, sample, None).face(x, known.gradient)  # type: ignore[arg-type]
+        # The model's units may date from a point with far larger gradients. It is then blind to
+        # these parameters, so one whose slope stands clear of its noise gets today's unit too.
+        steep = face.free & (abs(face.gradient) * xp.sqrt(known.examples) > _CLEAR * found.spread())
+        units = xp.where(steep, xp.hypot(found.spread(), face.gradient), np.inf)
+        weight = allowed * known.examples / len(x) / _CLEAR
+        solve = course.curvature.preconditioning(shape, face.free).solve
         verdict = sampled.check(
             lambda point: setting.swept(point, sample),
-            course.curvature.preconditioning(shape, face.free).solve,
+            lambda vector: solve(vector) + weight * (vector / units) / units,
             *(x, here, face, known.examples, allowed, (room - new) // some - 2),
         )
         step, turn, passed = verdict.step, verdict.turn, verdict.passed
@@ -70,10 +81,15 @@ def _checked(
         inert = passed & face.free & (found.spread() == 0) & (found.gradient == 0)
         findings = Findings(x != x, inert & felt, inert & ~felt)
         status = Status.first((Status.NO_EFFECT, findings.flat.any()), (Status.CONVERGED, passed))
+        curvature = cond(
+            steep.any(),
+            lambda: _in_new_units(setting, now, found._replace(gradient=known.gradient)),
+            lambda: course.curvature,
+        )
         after = changed(
             after._replace(x=select(passed, x + step, x)),
             course=course._replace(
-                curvature=course.curvature.with_pair(shape, step, turn, xp.bool_(False), face.free),
+                curvature=curvature.with_pair(shape, step, turn, xp.bool_(False), face.free),
                 cheap=step,
                 verdict=course.verdict._replace(findings=findings),
             ),
@@ -87,6 +103,12 @@ def _checked(
     sizes = objective.examples(2 * new), objective.examples(some)
     cost = objective.examples(new) + sweeps * sizes[1]
     return after, Move(xp.bool_(False), cost, status, norm(known.gradient), *sizes)
+
+
+def _in_new_units(setting: Setting, now: Iterate, found: Sketch) -> Curvature:
+    yes, blank = namespace(now.x).bool_(True), Preconditioner.empty(setting.shape, 0 * now.x)
+    curvature = now.memory.course.curvature._replace(preconditioner=blank)
+    return curvature.with_sketch(setting.shape, found, yes, yes, True)
 
 
 def _examined(
