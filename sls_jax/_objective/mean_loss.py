@@ -51,10 +51,15 @@ class Objective:
         """`function(self, *arrays, **static)`. From the host, it is a compiled program."""
         if not self.on_host:
             return function(self, *arrays, **static)
-        source, stream = self._shared_source, getattr(self.source, "sample", None)
-        key = function, self.terms, self.layout, self.precision, tuple(static.items())
-        found = programs.compiled(_apply, key, stream)(source, self.args, *arrays)
-        return jax.tree.map(np.asarray, found)
+        if (program := self._programs.get(name := (function, *static.items()))) is None:
+            key = function, self.terms, self.layout, self.precision, name[1:]
+            stream = getattr(self.source, "sample", None)
+            program = self._programs[name] = programs.compiled(_apply, key, stream)
+        return jax.tree.map(np.asarray, program(self._shared_source, self.args, *arrays))
+
+    @functools.cached_property
+    def _programs(self) -> dict[Hashable, Any]:
+        return {}
 
     @functools.cached_property
     def _shared_source(self) -> Source:

@@ -112,9 +112,10 @@ def require_smooth(sweeps: Sweeps, params: PyTree, basis: np.ndarray, errors: np
     with np.errstate(all="ignore"):
         far = excess(2, errors > 0)
         near = excess(1 / 2, ~(abs(far) <= _MISMATCH))
+        nearest = excess(1 / 8, near > 1)
     # The fit may sit on a narrow bend, which then lends too much curvature, or beside it.
     on = (far > -1) & (far < 0) & (abs(near) > -far / 8)
-    beside = (near > 1) & ~(near < abs(far) / 2)
+    beside = (near > 1) & ~(near < abs(far) / 2) & ((far > 1) | (nearest > near))
     if (on | beside).any():
         raise _not_smooth((on | beside)[:, None], params)
 
