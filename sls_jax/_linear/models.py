@@ -109,9 +109,9 @@ class _Model:
         x = np.ones((len(shares), len(w) + extra), order="F")
         np.subtract(self.x[kept], self.centre, out=x[:, : len(w)])
         pairs = (w, b), (self.l2, 0 * b), (self.l1, 0 * b)
-        arrays = [np.concatenate([of_w, np.array([of_b])[:extra]]) for of_w, of_b in pairs]
+        start, l2, l1 = (np.concatenate([of_w, np.array([of_b])[:extra]]) for of_w, of_b in pairs)
         tol = np.finfo(float).eps if tol is None else tol
-        result = newton.fit(self.loss, x, self.y[kept], shares, *arrays, tol)
+        result = newton.fit(self.loss, x, self.y[kept], shares, start, l2, l1, tol)
         params = result.params[: len(w)], extra * result.params[-1]
         return dataclasses.replace(result, params=params)
 

@@ -10,16 +10,19 @@ from typing import Any
 import jax
 import numpy as np
 
+from sls_jax._core import backend
 from sls_jax._core.result import Result, Status
+from sls_jax._curvature import hessian
 from sls_jax._objective import loss_checks, programs
 from sls_jax._objective.constraints import Constraints
 from sls_jax._objective.sparse_rows import standard_size
 from sls_jax._solve import record
-from sls_jax._stopping.certificate import MOST_DENSE
+from sls_jax._stopping.certificate import MOST_DENSE, Findings, Verdict, certify
 from sls_jax._stopping.site import Landscape
 from sls_jax.methods import _newton
 
 _MOST_WORK = 2**30  # products in one Hessian. Beyond that, sampling the rows is quicker
+_CLEAR = 1e-3  # of its length: what is left of each column once the earlier ones are taken out
 
 
 def suits(rows: int, parameters: int) -> bool:
@@ -54,12 +57,12 @@ def fit(
             latest.update(w=w, found=[(np.asarray(part)[:count].T * shares).T for part in found])
         return latest["found"]
 
-    def evaluate(w: np.ndarray) -> tuple[Any, Any]:
+    def evaluate(w: Any) -> tuple[Any, Any]:
         losses, slopes, _ = at(w)
         return losses.sum() + ridge @ w**2, (x.T @ slopes).ravel() + 2 * ridge * w
 
-    def hessian_at(w: np.ndarray) -> Any:
-        curvatures = at(w)[2].reshape(count, *[start[0].size] * 2)
+    def hessian_at(w: Any) -> Any:
+        curvatures = at(w)[2]
         if not np.array_equal(curvatures, latest.get("curvatures", ())):  # as in least squares
             latest.update(curvatures=curvatures, matrix=_gram(x, curvatures) + np.diag(2 * ridge))
         matrix = latest["matrix"]
@@ -77,7 +80,8 @@ def fit(
 
         return times
 
-    edge, log, began = np.full(start.size, np.inf), [], time.perf_counter()
+    log: list[Any] = []
+    edge, began = np.full(start.size, np.inf), time.perf_counter()
     constraints = Constraints(-edge, edge, l1.ravel()) if l1.any() else None  # type: ignore[arg-type]
 
     def note(before: _newton.Descent, now: _newton.Descent) -> None:
@@ -92,15 +96,33 @@ def fit(
     landscape = Landscape(evaluate, hessian_at, constraints, start.size)
     with np.errstate(all="ignore"):
         room = _newton.STEPS * (start.size + 5)
-        end = _newton.descend(landscape, start.ravel(), np.float64(tol), room, note)  # type: ignore[arg-type]
+        end = _newton.descend(landscape, start.ravel(), np.float64(tol), room, note, _examine)  # type: ignore[arg-type]
     status, samples = list(Status)[int(end.status)], int(end.passes) * count
     return record.result_of(log, end.at.x.reshape(shape), end.at.value, status, samples, count)
 
 
+def _examine(landscape: Landscape, at: Any, tolerance: Any, room: int) -> Verdict:
+    """Far from the end, a plainly positive Hessian needs no eigenvectors and no certificate."""
+    if landscape.constraints is None:
+        matrix = landscape.hessian(at.x)(np.eye(landscape.size), landscape.size)  # type: ignore[arg-type]
+        factor, units = backend.cholesky(matrix), np.sqrt(np.diag(matrix))
+        whitened = backend.solve_lower(factor, at.gradient)
+        gap = whitened @ whitened / 2
+        if np.all(np.diag(factor) > _CLEAR * units) and gap > tolerance.resolution:
+            step = -backend.solve_lower(factor, whitened, transposed=True)
+            findings, stalled = Findings.none(at.x), Status.STALLED.code
+            return Verdict(stalled, findings, gap, step[None], 0 * gap, units, landscape.size)  # type: ignore[arg-type]
+    return certify(landscape, at, tolerance, room)
+
+
 def _derivatives(loss: Any, scores: jax.Array, targets: jax.Array, values: Any) -> Any:
     def of_row(score: jax.Array, target: jax.Array) -> Any:
-        value, slope = jax.value_and_grad(loss)(score, target, values)
-        return value, slope, jax.jacrev(jax.grad(loss))(score, target, values)
+        def of_scores(flat: jax.Array) -> jax.Array:
+            return loss(flat.reshape(score.shape), target, values)
+
+        value, slope = jax.value_and_grad(of_scores)(score.ravel())
+        times = hessian.product(of_scores, score.ravel())
+        return value, slope, jax.vmap(times)(np.eye(score.size))
 
     return jax.vmap(of_row)(scores, targets)
 

@@ -13,7 +13,9 @@ MAX_SAMPLE = 2**28  # so that the evaluations of one step can be counted in int3
 _TURNS = 6  # with four, the rows of a group are measurably alike
 _LEAST_GRADIENTS = 8  # in a pass, to show their spread
 _CHEAP_ENTRIES = 2**20  # of all the gradients in a pass: about ten milliseconds
-_WORK_PER_ENTRY = 3  # the gradients then add about a third to the time of a pass
+_WORK_PER_ENTRY = (
+    24  # a gradient's entry is also sketched and factorised, and costs about this much
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +88,7 @@ def least_group(size: int, parameters: int, work: float) -> int:
 
     `work` is what a row costs: little, if it is sparse or looks up its own group's parameter.
     """
-    if _WORK_PER_ENTRY * work >= parameters:
+    if 3 * work >= parameters:
         return 1
     entries = max(_LEAST_GRADIENTS * parameters, _CHEAP_ENTRIES, size * work / _WORK_PER_ENTRY)
     return 1 << int(size * parameters / entries).bit_length()

@@ -15,6 +15,7 @@ from sls_jax._objective.data_checks import device_dtype
 from sls_jax._objective.sources import static
 
 _PIECES_PER_ROW = 4  # on average. More would pad less, but need more bookkeeping
+_WORK_PER_NONZERO = 8  # it is gathered and scattered, where a dense entry is only read
 
 
 @jax.tree_util.register_dataclass
@@ -87,8 +88,8 @@ def without_entries(loss: Callable[..., Any], penalty: Callable[..., Any]) -> Ca
     return lambda params, *args: penalty(params, *args[skipped:])
 
 
-def entries_per_row(loss: Callable[..., Any]) -> float:
-    return loss.entries_per_row if isinstance(loss, _OnSparseRows) else 0
+def work_per_row(loss: Callable[..., Any]) -> float:
+    return _WORK_PER_NONZERO * loss.entries_per_row if isinstance(loss, _OnSparseRows) else 0
 
 
 def standard_size(size: int, least: int) -> int:

@@ -24,6 +24,7 @@ from sls_jax._objective.sources import Arrays, HostArrays, HostTable, ShuffledCo
 
 _BLOCK_BYTES = 2**19  # the host handles this much at a time, so that it stays in the cache
 _SPOOL_BYTES = 2**33
+_KEPT_ROWS = 2**16
 _ALIGNMENT = 64  # a CPU device adopts a buffer that is so aligned, rather than copy it
 _EMPTY = "The data is empty. Pass arrays with one row for each example."
 
@@ -237,7 +238,8 @@ def blocks(leaf: np.ndarray) -> list[slice]:
 
 def _shuffle_on_host(data: PyTree, seed: Any, chunking: Chunking) -> tuple[PyTree, np.ndarray]:
     room = chunking.capacity * chunking.rows
-    filled, empty = np.split(chunking.slots_of_rows(seed), [chunking.size])
+    order = _kept_slots if room <= _KEPT_ROWS else _kept_slots.__wrapped__
+    filled, empty = order(chunking, tuple(seed))
     present = _aligned((1, room), np.dtype(bool))
     present[0, : chunking.count * chunking.rows] = True
     present[0, empty] = False
@@ -258,6 +260,12 @@ def _shuffle_on_host(data: PyTree, seed: Any, chunking: Chunking) -> tuple[PyTre
 
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         return jax.tree.map_with_path(shuffled, data), present
+
+
+@functools.lru_cache(8)
+def _kept_slots(chunking: Chunking, seed: tuple[int, ...]) -> list[np.ndarray]:
+    """Those of the rows, and the empty ones. A loop of small fits shuffles them all alike."""
+    return np.split(chunking.slots_of_rows(np.array(seed, np.uint32)), [chunking.size])
 
 
 def _as_records(rows: np.ndarray) -> np.ndarray:

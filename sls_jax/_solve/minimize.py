@@ -141,7 +141,7 @@ def fit(
     method, params = resolve(method), (given := user_data.as_numpy(params))
     check_limits(max_passes, max_samples, tol)
     loss, data, args = prepared(loss, data, args, max_samples)
-    _require_concrete((params, data, args, key, bounds, l1, weights, jax.device_put(0)))
+    _require_concrete((params, data, args, key, bounds, l1, weights))
     params, data, args, weights = placement.to_auto_axes((params, data, args, weights))
     layout = Layout.of(params, placement.vector_sharding(params))
     start = _finite_start(layout, params)
@@ -153,7 +153,7 @@ def fit(
         if constraints is not None:
             constraints.require_inside(layout, start)
         source, _table = plan.open(data, np.asarray(seed_of(key)))
-        _require_concrete((source, args))  # with what the user's functions close over
+        _require_concrete((source, args))  # under jit, or if a function closes over a tracer
         driver = driver_for(plan, Inputs(source, args, constraints))
         run = Run.of(plan, driver.start(params), max_passes, max_samples, tol)
         saver = None if checkpoint is None else Checkpoint(Path(checkpoint), driver, data, run)
@@ -190,7 +190,6 @@ def fit(
 
 
 def _require_concrete(tree: PyTree) -> None:
-    """Under `jit`, even `device_put(0)` is traced."""
     if trees.is_traced(tree):
         raise TypeError(
             "minimize runs a Python loop, so it cannot be used under jit, vmap or grad. Use "

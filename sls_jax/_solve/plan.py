@@ -70,7 +70,7 @@ class Plan:
         terms, args, cost = Terms.of(loss, penalty, layout.like, arrays, args)
         size = method._stream_as_rows if callable(data) else user_data.length(data)
         rows, groups = method._chunk_shape(size, layout)
-        work = cost.work + sparse_rows.entries_per_row(loss)
+        work = cost.work + sparse_rows.work_per_row(loss)
         if (least := least_group(size, layout.size, work)) > 1:
             rows, groups = max(rows, least), max(2, min(groups, rows // least))
         return cls(terms, method, layout, (min(rows, cost.rows), groups), axis_name), args

@@ -74,10 +74,17 @@ class Descent(NamedTuple):
     tally: Tally
 
 
-def descend(landscape: Landscape, x: jax.Array, tol: Any, room: Any, note: Any = None) -> Descent:
+def descend(
+    landscape: Landscape,
+    x: jax.Array,
+    tol: Any,
+    room: Any,
+    note: Any = None,
+    examine: Any = certify,
+) -> Descent:
     """Newton's method in a trust region, for few parameters, in at most `room` passes.
 
-    On the host, `note(before, after)` is told of each trial.
+    On the host, `note(before, after)` is told of each trial. `examine` stands in for `certify`.
     """
     xp, least = namespace(x), len(x) + 5
     value, gradient = landscape.at(x)
@@ -85,7 +92,7 @@ def descend(landscape: Landscape, x: jax.Array, tol: Any, room: Any, note: Any =
 
     def examined(now: Descent) -> Descent:
         at, tolerance = now.at, Tolerance.at(tol, now.at.value, now.decrease)
-        verdict = certify(landscape, at, tolerance, room - now.passes)
+        verdict = examine(landscape, at, tolerance, room - now.passes)
         slack = transition.round_off(
             abs(at.value) + tolerance.size**0.5 * norm(verdict.units * at.x)
         )

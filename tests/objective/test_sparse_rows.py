@@ -94,6 +94,12 @@ def test_wide_rows_share_their_dense_gradients(columns, fewest, most):
     assert fewest <= chunking.count * chunking.groups <= most
 
 
+def test_so_do_rows_that_look_up_one_of_many_parameters():
+    index, layout = np.arange(20_000), Layout.of(np.zeros(100_000))
+    plan, _ = Plan.of(lambda w, row: w[row] ** 2, sls.methods.Auto(), layout, index, ())
+    assert 8 <= plan.chunking(index).count * plan.chunking(index).groups <= 32
+
+
 def test_a_fit_from_a_matrix_or_from_batches():
     x = lopsided(3000, 40).tocsr()
     y = x @ RNG.normal(size=40) + RNG.normal(size=3000)

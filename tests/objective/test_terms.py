@@ -139,6 +139,11 @@ def test_minimize_under_a_transformation_names_argmin(function, transform):
         transform(function)(jnp.ones((2, 3)))
 
 
+def test_so_it_does_under_jit_with_nothing_traced():
+    with pytest.raises(TypeError, match="argmin"):
+        jax.jit(lambda: by_data(Y))()
+
+
 @pytest.mark.parametrize("transform", [jax.jacfwd, jax.grad])
 def test_the_solver_refuses_to_be_differentiated(transform):
     def stepped(shift):
