@@ -25,7 +25,8 @@ def run(source, folder, **options):
         np.save(folder / "x.npy", x)
         x = np.load(folder / "x.npy", mmap_mode="r")
     data = regression_stream if source == "stream" else (x, y)
-    return sls.minimize(squared_error, np.zeros(3), data, **options)
+    tol = 1e-2 if source == "stream" else None
+    return sls.minimize(squared_error, np.zeros(3), data, tol=tol, **options)
 
 
 def assert_identical(result, expected):

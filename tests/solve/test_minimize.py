@@ -290,16 +290,10 @@ def test_the_pure_pair_scans_and_vmaps_to_the_same_run(method):
 @pytest.mark.parametrize("method", METHODS)
 def test_memory_follows_the_chunk_and_not_the_sample(method):
     init, step = sls.solver(squared_error, method)
-
-    def temporary_bytes(rows):
-        data = (
-            jax.ShapeDtypeStruct((rows, 5), np.float32),
-            jax.ShapeDtypeStruct((rows,), np.float32),
-        )
-        state = jax.eval_shape(init, START, data)
-        return jax.jit(step).lower(state, data).compile().memory_analysis().temp_size_in_bytes
-
-    assert temporary_bytes(10**7) < 1.5 * temporary_bytes(10**6)
+    rows = 10**8
+    data = jax.ShapeDtypeStruct((rows, 5), np.float32), jax.ShapeDtypeStruct((rows,), np.float32)
+    program = jax.jit(step).lower(jax.eval_shape(init, START, data), data).compile()
+    assert program.memory_analysis().temp_size_in_bytes < rows / 100
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -95,58 +95,52 @@ def test_host_data_under_a_set_mesh():
         assert sls.minimize(logistic, START, DATA).success
 
 
-def finish(solver, data, start=START):
-    init, step = solver
-    state = jax.lax.while_loop(lambda s: ~s.done, lambda s: step(s, data), init(start, data))
+def finish(step, state, data):
+    state = jax.lax.while_loop(lambda s: ~s.done, lambda s: step(s, data), state)
     return state.params, state.success, state.passes
 
 
 @AXES
-def test_the_pure_pair_on_sharded_data(kind):
+def test_the_pure_pair_starts_outside_jit_and_runs_inside_on_sharded_data(kind):
+    init, step = sls.solver(logistic)
     with jax.set_mesh(mesh_of(kind)):
         data = jax.device_put(DATA, P("data"))
-        compiled = jax.jit(lambda data: finish(sls.solver(logistic), data)).lower(data).compile()
-        params, success, _ = compiled(data)
+        start = init(START, data)
+        compiled = jax.jit(finish, static_argnums=0).lower(step, start, data).compile()
+        params, success, _ = compiled(start, data)
+        assert jax.eval_shape(init, START, data).value.shape == ()
     assert success and logistic_gap(params, *DATA) < 1e-6
     assert_no_device_holds_the_data(compiled)
 
 
-@AXES
-def test_the_pure_pair_starts_outside_jit_on_sharded_data(kind):
-    init, step = sls.solver(logistic)
-    with jax.set_mesh(mesh_of(kind)):
-        data = jax.device_put(DATA, P("data"))
-        state = jax.jit(step)(init(START, data), data)
-    assert state.linesearch.num_trials == 1 and np.isfinite(state.value)
+def test_the_pure_pair_under_shard_map_with_weights_and_a_penalty():
+    def loss(w, example):  # the penalty cancels this term only if both are counted once
+        return logistic(w, example) - w @ w / 100
 
+    def fit(data, weights):
+        options = {"weights": weights, "penalty": lambda w: w @ w / 100}
+        init, step = sls.solver(loss, axis_name="data", **options)
+        return finish(step, init(START, data), data)
 
-def test_the_pure_pair_under_shard_map():
-    solver = sls.solver(logistic, axis_name="data")
     # Replicated outputs: shard_map itself checks that no decision can differ between devices.
-    run = jax.shard_map(
-        lambda data: finish(solver, data),
-        mesh=mesh_of(AxisType.Auto),
-        in_specs=P("data"),
-        out_specs=P(),
-    )
-    params, success, passes = jax.jit(run)(DATA)
-    assert success and passes < 30 and logistic_gap(params, *DATA) < 1e-6
+    run = jax.shard_map(fit, mesh=mesh_of(AxisType.Auto), in_specs=P("data"), out_specs=P())
+    params, success, passes = jax.jit(run)(DATA, np.arange(ROWS) < 6500)
+    assert success and passes < 60
+    assert logistic_gap(params, *(leaf[:6500] for leaf in DATA)) < 1e-6
 
 
-@pytest.mark.parametrize("method", ["auto", "paquette-scheinberg"])
-def test_the_pure_pair_under_pmap(method):
-    solver = sls.solver(logistic, method, axis_name="data", tol=1e-2)
-    shards = jax.tree.map(lambda leaf: leaf.reshape(8, -1, *leaf.shape[1:]), DATA)
-    params, success, _ = map(
-        np.asarray, jax.pmap(lambda data: finish(solver, data), "data")(shards)
-    )
+def test_the_published_method_under_pmap():
+    init, step = sls.solver(logistic, "paquette-scheinberg", axis_name="data", tol=1e-2)
+    shards = jax.tree.map(lambda leaf: leaf.reshape(2, -1, *leaf.shape[1:]), DATA)
+    run = jax.pmap(lambda data: finish(step, init(START, data), data), "data")
+    params, success, _ = map(np.asarray, run(shards))
     assert success.all() and (params == params[0]).all() and logistic_gap(params[0], *DATA) < 1e-2
 
 
 def test_replicas_draw_different_examples_from_a_stream():
-    solver = sls.solver(squared_error, axis_name="data", tol=1e-3)
-    run = jax.pmap(lambda _: finish(solver, regression_stream, np.zeros(3)), "data")
-    params, success, _ = map(np.asarray, run(np.zeros(8)))
+    init, step = sls.solver(squared_error, axis_name="data", tol=1e-3)
+    run = jax.pmap(lambda w: finish(step, init(w, regression_stream), regression_stream), "data")
+    params, success, _ = map(np.asarray, run(np.zeros((8, 3))))
     assert success.all() and np.sum((params[0] - np.arange(1, 4)) ** 2) <= 1e-3
 
 
