@@ -2,9 +2,9 @@
 
 python -m benchmarks.many_fits [million]
 
-Each JAX solver runs in a new process, from NumPy data, in float32. A first call includes tracing and
-compilation. A fit agrees if its loss is within 1e-4 of the loop's, in float64. optimistix is left
-out unless it is installed: pip install optimistix.
+Each JAX solver runs in a new process, from NumPy data, in float32. A first call includes tracing
+and compilation. A fit agrees if its loss is within 1e-4 of the loop's, in float64. optimistix is
+left out unless it is installed: pip install optimistix.
 """
 
 import argparse

@@ -1,11 +1,14 @@
 """The judge of the trust benchmark must itself be right."""
 
+import types
+
 import jax
 import numpy as np
 import pytest
 
 from benchmarks.trust import __main__ as trust
-from benchmarks.trust import disguises, fits, solvers
+from benchmarks.trust import disguises, fits, local, solvers
+from benchmarks.trust.nonlinear import KINDS
 
 
 def small_fit(kind, *applied):
@@ -36,3 +39,13 @@ def test_a_claim_is_not_believed(monkeypatch):
         answer = solvers.Answer(fit.params, success, "", 0)
         monkeypatch.setitem(solvers.SOLVERS, "idle", lambda fit, answer=answer: answer)
         assert [o.verdict for o in trust.judge("", "", fit, ["idle"])] == [verdict]
+
+
+@pytest.mark.parametrize("kind", ["double_well_from_its_saddle", "lasso_on_correlated_columns"])
+def test_the_local_judge_catches_a_solver_that_claims_its_start(kind):
+    def idle(loss, start, *_, **__):
+        return types.SimpleNamespace(params=start, success=True, passes=0)
+
+    fit = KINDS[kind](rng := np.random.default_rng(0))
+    verdict, _ = local.judged(idle, fit, np.dtype(float), local.derivatives(fit.loss), rng)
+    assert verdict == "Falsely successful"
