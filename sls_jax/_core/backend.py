@@ -93,7 +93,8 @@ def solve_lower(factor: Any, vector: Any, transposed: bool = False) -> Any:
     if namespace(factor, vector) is jnp:
         return jax.scipy.linalg.solve_triangular(factor, vector, int(transposed), lower=True)
     solve = blas.dtrsv if factor.dtype == np.float64 else blas.strsv
-    return solve(factor[: len(vector), : len(vector)].T, vector, trans=int(not transposed))
+    used = factor[: len(vector), : len(vector)].T
+    return solve(used, vector, trans=int(not transposed)) if len(vector) else vector
 
 
 def norm(vectors: Any) -> Any:

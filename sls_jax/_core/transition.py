@@ -86,7 +86,8 @@ def initial_state(rule: Rule, dtype: DTypeLike, xp: Any = jnp) -> LinesearchStat
 
 def round_off(value: jax.Array) -> jax.Array:
     """How far two evaluations of the same loss may differ."""
-    return 8 * jnp.finfo(jnp.result_type(value, float)).eps * abs(value)
+    size = abs(1.0 * namespace(value).asarray(value))
+    return 8 * jnp.finfo(size.dtype).eps * size
 
 
 def sufficient_decrease(

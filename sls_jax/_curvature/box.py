@@ -1,7 +1,4 @@
-"""A quadratic model's minimum on the faces of a box, by holding one entry after another.
-
-Cutting Newton's step off at the box would spoil a step that relies on correlated entries to cancel.
-"""
+"""The quadratic model inside a box: its minimum, and its negative curvature."""
 
 from typing import NamedTuple
 
@@ -9,6 +6,8 @@ import jax
 import numpy as np
 
 from sls_jax._core.backend import namespace, norm, while_loop
+
+_ITERATIONS = 64
 
 
 class Box(NamedTuple):
@@ -26,7 +25,10 @@ class _Path(NamedTuple):
 
 
 def confined(step: jax.Array, root: jax.Array, box: Box) -> jax.Array:
-    """Follow `step` to the first edge, hold that entry, aim anew, and so on."""
+    """Follow `step` to the first edge, hold that entry, aim anew, and so on.
+
+    Cutting the step off would spoil it wherever it relies on correlated entries to cancel.
+    """
     xp, eps = namespace(step), np.finfo(step.dtype).eps
 
     def crossing(path: _Path) -> jax.Array:
@@ -52,3 +54,26 @@ def confined(step: jax.Array, root: jax.Array, box: Box) -> jax.Array:
     _, aim, _, loose = while_loop(lambda path: crossing(path).any(), held, start)
     # Twice the rounding, so that x + step cannot fall just short of the edge.
     return xp.where(loose, aim, aim * (1 + 2 * eps))
+
+
+def lowest_inwards(hessian: jax.Array, free: jax.Array, box: Box) -> jax.Array:
+    """A direction of negative curvature that leaves a corner inwards, or zero if none is found.
+
+    An eigenvector may lead out of the box both ways. So this is projected power iteration, from
+    each axis.
+    """
+    xp, size = namespace(hessian), len(hessian)
+    inwards = free * ((box.lower >= 0).astype(hessian.dtype) - (box.upper <= 0))
+    identity = xp.eye(size, dtype=hessian.dtype)
+    shifted = identity - hessian / abs(hessian).sum(1).max()
+
+    def iterated(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        rows = carry[1] @ shifted
+        rows = xp.where(free[None] & (rows * inwards[None] >= 0), rows, 0)
+        return carry[0] - 1, xp.nan_to_num(rows / norm(rows)[:, None])
+
+    start = xp.int32(_ITERATIONS) * inwards.any(), xp.concatenate([identity, -identity])
+    rows = while_loop(lambda carry: carry[0] > 0, iterated, start)[1]
+    curvatures = xp.sum(rows @ hessian * rows, 1)
+    negative = inwards.any() & (curvatures.min() < -(np.finfo(hessian.dtype).eps ** 0.5))
+    return negative * rows[xp.argmin(curvatures)]

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from sls_jax._core.backend import namespace, norm, select, while_loop, with_row
-from sls_jax._curvature.box import confined
+from sls_jax._curvature.box import confined, lowest_inwards
 from sls_jax._curvature.hessian import Times
 from sls_jax._curvature.newton import Newton, Slope
 
@@ -96,7 +96,8 @@ def solve(times: Times, at: Slope, room: Any, enough: Any) -> Newton:
 
     # With no curvature and no slope, as between duplicate columns, there is nothing to gain.
     slopes, noises = directions @ at.gradient, directions * at.noise(found.diagonal)[None]
-    counted = ~null | (abs(slopes) > _SIGNIFICANT * norm(noises))
+    # Where the loss's own arithmetic cancels, its slopes are as much noisier as its curvatures.
+    counted = ~null | (abs(slopes) > xp.maximum(_SIGNIFICANT, found.noise / eps) * norm(noises))
     lengths = xp.where(counted, -slopes / curvatures, 0)
     uncertainty = (counted / xp.where(null, least_curvature(x.dtype), curvatures)) @ noises**2
     coordinates = directions @ (found.units * (found.units * x))
@@ -121,7 +122,12 @@ def solve(times: Times, at: Slope, room: Any, enough: Any) -> Newton:
     reach = xp.sqrt(at.size) + norm(found.units * found.active * x)
     lengths = xp.where(null & (reach > 0), xp.clip(lengths, -reach, reach), lengths)
     parts = xp.concatenate([lengths[:, None] * directions, linear[None]])
+    upwards = found.curvatures > found.noise
+    flat = directions * ~upwards[:, None]
     if at.box is not None:
+        scaled = directions * found.units[None]
+        lowest = lowest_inwards((scaled.T * found.curvatures[None]) @ scaled, found.active, at.box)
+        flat = select(lowest.any(), with_row(0 * flat, 0, lowest / found.units), flat)
         stiffness = xp.where(null, xp.fmax(counted * abs(slopes / lengths), eps), curvatures)
         step = lengths @ directions
         inside = confined(step, directions / xp.sqrt(stiffness)[:, None], at.box)
@@ -130,12 +136,13 @@ def solve(times: Times, at: Slope, room: Any, enough: Any) -> Newton:
     return Newton(
         parts=parts,
         gap=xp.where((linear != 0).any(), np.inf, gap),
-        solved=found.finite,
+        solved=found.finite & (found.products + null.sum() <= room),
         diagonal=found.diagonal,
         uncertainty=uncertainty,
         joint=joint,
         inert=inert,
-        flat=directions * (found.curvatures <= found.noise)[:, None],
+        flat=flat,
+        stiff=directions * (upwards / xp.sqrt(curvatures))[:, None],
         valley=valley,
         drift=xp.where(idle & (travel * coordinates > 0), travel, 0) @ directions,
         products=found.products,

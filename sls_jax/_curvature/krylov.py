@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from sls_jax._core.backend import namespace, norm, select, while_loop
+from sls_jax._core.backend import cond, namespace, norm, select, while_loop
 from sls_jax._curvature.hessian import Times
 from sls_jax._curvature.newton import Newton, Slope, arbitrary
 
@@ -47,6 +47,7 @@ def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditionin
         largest = xp.maximum(abs(vector).max(), np.finfo(x.dtype).tiny)
         return largest * times((vector / largest)[None], 1)[0] * at.free
 
+    model, spent = _completed(model, times, at)
     start = at.free * arbitrary(x, 0) / model.units
     image = product(start)
     inert = at.free & (image == 0)
@@ -106,7 +107,7 @@ def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditionin
     end = while_loop(
         lambda now: ~now.ended & (now.products < room - 1),
         iterated,
-        _Iteration(*first, xp.int32(1), idle & xp.isfinite(rows).all(), idle),
+        _Iteration(*first, spent + 1, idle & xp.isfinite(rows).all(), idle),
     )
 
     # Only a loss that is as small as its rounding needs xᵀHx.
@@ -116,7 +117,9 @@ def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditionin
     )[1]
     gap = xp.maximum(gain(end.step, end.residual), abs(gradient @ end.step) / 2)
     return Newton(
-        parts=xp.where(xp.isfinite(end.step), end.step, 0)[None],
+        parts=xp.where(xp.isfinite(end.step) & ((gradient != 0) | (at.spread > 0)), end.step, 0)[
+            None
+        ],
         gap=xp.where((inert & (gradient != 0)).any(), np.inf, gap),
         solved=end.solved,
         diagonal=units**2,
@@ -124,7 +127,35 @@ def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditionin
         joint=joint,
         inert=inert,
         flat=end.flat[None],
+        stiff=zeros[None],
         valley=zeros,
         drift=zeros,
         products=end.products + needed,
     )
+
+
+def _completed(
+    model: Preconditioning, times: Times, at: Slope
+) -> tuple[Preconditioning, jax.Array]:
+    """Measure the curvature that a model made from the spread of gradients is blind to.
+
+    That is of parameters which only a penalty touches. Also returns the products that it took.
+    """
+    xp, spreads = namespace(at.x), at.spread > np.finfo(at.x.dtype).eps ** 0.5 * abs(at.gradient)
+    blind = at.free & ~spreads & (spreads.any() | (at.gradient == 0))
+    seen, count = at.free & ~blind, 2 * blind.any().astype(np.int32)
+    probes = arbitrary(at.x, 1)[None] * xp.stack([xp.where(seen, 1 / model.units, 0), blind])
+    images = cond(blind.any(), lambda: times(probes, count), lambda: 0 * probes)
+
+    def positive(number: jax.Array) -> jax.Array:
+        return xp.where((number > 0) & (number < np.inf), number, 1)
+
+    image, diagonal = seen * images[0], positive(abs(images[1]))
+    curvature = abs(probes[0] @ image)
+    scale = positive(image @ model.solve(image) / curvature)
+    units = xp.sqrt(diagonal / positive(curvature / seen.sum(dtype=curvature.dtype)))
+
+    def solve(vector: jax.Array) -> jax.Array:
+        return xp.where(blind, scale * vector / diagonal, model.solve(seen * vector))
+
+    return Preconditioning(solve, xp.where(blind, units, model.units)), count

@@ -111,7 +111,9 @@ def _examine(landscape: Landscape, at: Any, tolerance: Any, room: int) -> Verdic
         if np.all(np.diag(factor) > _CLEAR * units) and gap > tolerance.resolution:
             step = -backend.solve_lower(factor, whitened, transposed=True)
             findings, stalled = Findings.none(at.x), Status.STALLED.code
-            return Verdict(stalled, findings, gap, step[None], 0 * gap, units, landscape.size)  # type: ignore[arg-type]
+            return Verdict(
+                stalled, findings, gap, step[None], 0 * gap, units, 0 * gap, landscape.size
+            )  # type: ignore[arg-type]
     return certify(landscape, at, tolerance, room)
 
 

@@ -70,7 +70,8 @@ def agreement(site: Site, noise: jax.Array, wanted: jax.Array, room: Any) -> Agr
     # A straight step leaves a valley that bends, and meets more curvature than was measured.
     expected = (multiple * xp.sqrt(2 * model.gap) + aim) ** 2
     bent = (along_valley != 0).any() & (turn @ moved > _LEAST * expected) & ~site.exact
-    holds = (count > 0) & (rise >= -site.visible) & ~persisting.any() & ~bent
+    convex = (-site.visible <= rise) & ((rise <= turn @ moved + site.visible) | site.exact)
+    holds = (count > 0) & convex & ~persisting.any() & ~bent
     if (constraints := site.landscape.constraints) is not None:
         # What the constraints hold must still be held at the end of Newton's step.
         slope = constraints.face(at.x, at.gradient + turn / multiple).gradient

@@ -52,14 +52,15 @@ class Verdict(NamedTuple):
     parts: jax.Array  # of the step to try next: see `Newton`
     gain: jax.Array  # what that step was seen to gain, if it has no slope to show for it
     units: jax.Array  # the root of the Hessian's diagonal
+    slack: jax.Array  # the round-off of the loss, from the size of the terms that it is made of
     passes: jax.Array
 
     @classmethod
     def none(cls, x: jax.Array, matrix: bool) -> "Verdict":
         xp = namespace(x)
         parts, zero = xp.zeros((1 + matrix * len(x), len(x)), x.dtype), xp.zeros((), x.dtype)
-        status = xp.int32(Status.RUNNING.code)
-        return cls(status, Findings.none(x), zero + np.inf, parts, zero, parts[0], xp.int32(0))
+        status, none = xp.int32(Status.RUNNING.code), xp.int32(0)
+        return cls(status, Findings.none(x), zero + np.inf, parts, zero, parts[0], zero, none)
 
 
 def is_small(parameters: int, examples: int) -> bool:
@@ -71,7 +72,7 @@ def uses_matrix(objective: Objective) -> bool:
 
 
 def least_passes(objective: Objective) -> int:
-    return 5 + uses_matrix(objective) * objective.layout.size
+    return 5 + (objective.layout.size if uses_matrix(objective) else 2)
 
 
 def allowance(objective: Objective, previous: jax.Array) -> jax.Array:
@@ -109,12 +110,13 @@ def certify(
     allowed = tolerance.gap / 2 + round_off
     stationary = model.solved & (model.gap <= allowed)
 
-    reach = xp.sqrt(tolerance.size) + norm(units * at.x)
-    visible = allowed + transition.round_off(abs(at.value) + xp.sqrt(tolerance.size) * reach)
-    site = Site(landscape, at, face, model, tolerance.size, round_off, visible, exact)
+    extent = norm(units * at.x)
+    slack = transition.round_off(abs(at.value) + tolerance.size + xp.sqrt(tolerance.size) * extent)
+    site = Site(landscape, at, face, model, tolerance.size, round_off, allowed + slack, exact)
     agreed = agreement(site, slope.noise(model.diagonal), stationary, room - 1 - model.products)
     passes = model.products + agreed.passes
-    down = flat.way_down(site, reach, stationary, room - passes)
+    reach = xp.sqrt(abs(at.value)) + extent
+    down = flat.way_down(site, reach, model.gap <= allowed, room - passes)
     passes += down.passes
     gone, more = flat.drifted(site, stationary & (down.gain == 0), room - passes)
 
@@ -133,4 +135,4 @@ def certify(
     findings = Findings(blamed, gone & stationary & ~blurred, unused & stationary)
     parts = with_row(model.parts, -1, model.parts[-1] + agreed.onwards)
     parts = select(down.gain > 0, with_row(xp.zeros_like(parts), 0, down.step), parts)
-    return Verdict(status, findings, model.gap, parts, down.gain, units, passes + more)
+    return Verdict(status, findings, model.gap, parts, down.gain, units, slack, passes + more)

@@ -16,33 +16,57 @@ class WayDown(NamedTuple):
     searched: jax.Array
     awake: jax.Array  # the parameters that had a gradient after the last and shortest step
     woken: jax.Array  # and after any step
+    halvings: jax.Array
+    rise: jax.Array  # finite if `step` is yet to be tried: the rise before it was corrected
     passes: jax.Array
 
 
 def way_down(site: Site, reach: jax.Array, wanted: jax.Array, room: Any) -> WayDown:
-    """Try ever shorter steps until one lowers the loss, or the loss no longer feels them."""
+    """Try ever shorter steps until one lowers the loss, or the loss no longer feels them.
+
+    A straight step climbs the side of a valley that bends. Newton's step leads back to its floor.
+    """
     xp, x, model, face = namespace(site.at.x), site.at.x, site.model, site.face
+    units = xp.sqrt(model.diagonal)
+    inwards = xp.where(x <= face.lower, 1, xp.where(x >= face.upper, -1, 0)).astype(x.dtype)
 
     def tried(last: WayDown) -> WayDown:
-        step = xp.where(reach > 0, reach, 1) * arbitrary(model.flat[:, 0], last.passes) @ model.flat
-        sizes = xp.maximum(abs(x), 1)
-        step += model.inert * sizes * arbitrary(x, last.passes + len(x))
+        count, sizes = last.halvings, xp.maximum(abs(x), 1)
+        step = xp.where(reach > 0, reach, 1) * arbitrary(model.flat[:, 0], count) @ model.flat
+        step = xp.where(step @ inwards < 0, -step, step)
+        step += model.inert * sizes * arbitrary(x, count + len(x))
         # A parameter with hardly any curvature gets a step so long that it can spoil the others'.
-        cut = (last.passes % 2 == 1) & (abs(step) > sizes)
+        cut = (count % 2 == 1) & (abs(step) > sizes)
         step = xp.where(cut, xp.copysign(sizes, step), step)
-        step = xp.where(x <= face.lower, abs(step), xp.where(x >= face.upper, -abs(step), step))
-        step, rise, turn = site.change(xp.ldexp(step, -last.passes))
-        # Round-off can pass for a fall of the loss, but not for a change of its slope too.
-        felt = ~(abs(turn @ step) <= site.visible) & ~(abs(rise) <= site.visible)
-        gain, awake = xp.where(felt & (rise < 0) & xp.isfinite(rise), -rise, 0), turn != 0
-        step = xp.where(model.inert & ~awake, 0, step)
-        searched = (gain > 0) | ~(felt | cut.any())
-        return WayDown(step, gain, searched, awake, last.woken | awake, last.passes + 1)
+        step = xp.ldexp(xp.where(inwards == 0, step, inwards * abs(step)), -count)
+        step, rise, turn = site.change(xp.where(last.rise < np.inf, last.step, step))
 
-    most, nobody = xp.minimum(room, 2 * np.finfo(x.dtype).nmant), xp.zeros(len(x), bool)
+        # Round-off can pass for a fall of the loss, but not for a change of its slope too.
+        falls = (-rise > site.visible) & (abs(turn @ step) > site.visible) & xp.isfinite(rise)
+        sideways, awake = model.stiff @ turn, turn != 0
+        corrects = (rise - sideways @ sideways / 2 < -site.visible) & (rise < last.rise / 2)
+        correction = sideways @ model.stiff
+        corrects &= (rise > site.visible) & (norm(units * correction) < norm(units * step))
+        step = xp.where(corrects, step - correction, step)
+        return WayDown(
+            step=xp.where(model.inert & ~awake, 0, step),
+            gain=xp.where(falls, -rise, 0),
+            searched=falls | ((abs(rise) <= site.visible) & ~cut.any() & (last.rise == np.inf)),
+            awake=awake,
+            woken=last.woken | awake,
+            halvings=count + ~corrects,
+            rise=xp.where(corrects, rise, np.inf),
+            passes=last.passes + 1,
+        )
+
+    def going(last: WayDown) -> jax.Array:
+        short = last.halvings >= 2 * np.finfo(x.dtype).nmant
+        return wanted & ~last.searched & ~short & (last.passes < room)
+
+    nobody, none, zero = xp.zeros(len(x), bool), xp.int32(0), xp.zeros_like(reach)
     needless = ~(model.inert.any() | (model.flat != 0).any())
-    start = WayDown(0 * x, 0 * reach, needless, nobody, nobody, xp.int32(0))
-    return while_loop(lambda last: wanted & ~last.searched & (last.passes < most), tried, start)
+    start = WayDown(0 * x, zero, needless, nobody, nobody, none, zero + np.inf, none)
+    return while_loop(going, tried, start)
 
 
 def drifted(site: Site, wanted: jax.Array, room: Any) -> tuple[jax.Array, jax.Array]:
@@ -53,14 +77,18 @@ def drifted(site: Site, wanted: jax.Array, room: Any) -> tuple[jax.Array, jax.Ar
     """
     xp, at, part = namespace(site.at.x), site.at, site.model.drift
     units, clear = xp.sqrt(site.model.diagonal), xp.sqrt(site.visible * site.size)
-    # Flat directions are found only roughly, so also try the whole way of those that they hold.
+    # Flat directions are found only roughly. If one rises, try the whole way of those it holds.
     travel = at.x - at.origin
     drifts = xp.stack([part, xp.where(2 * part / travel > 1, travel, 0)])
 
     def tried(carry: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
         (row, back), passes = divmod(carry[0], 2), carry[2]
         level = abs(site.change(xp.where(back, -drifts[row], drifts[row]))[1]) <= clear
-        return carry[0] + 1 + (~level & (back == 0)), (back == 1) & ~level, passes + 1
+        return (
+            xp.where(back, len(drifts) * 2, carry[0] + 1 + ~level),
+            (back == 1) & ~level,
+            passes + 1,
+        )
 
     wanted &= ~site.exact & (norm(units * part) ** 2 > clear) & (room >= 2 * len(drifts))
     start = xp.int32(0), xp.bool_(False), xp.int32(0)

@@ -8,8 +8,6 @@ import numpy as np
 from sls_jax._core import transition
 from sls_jax._core.backend import namespace
 
-_RESOLUTION = 256  # eps of the loss that round-off may cost: 3e-5 in float32
-
 
 class Tolerance(NamedTuple):
     """`tol` times the smaller of |f| and the decrease so far. A bad start cannot loosen it."""
@@ -31,6 +29,9 @@ class Tolerance(NamedTuple):
 
     @property
     def resolution(self) -> jax.Array:
-        """The most that round-off may add to `gap`. Beyond it, the dtype is too coarse."""
+        """The most that round-off may add to `gap`. Beyond it, the dtype is too coarse.
+
+        Unless `tol` allows more, the loss must keep two thirds of its digits: 2e-5 in float32.
+        """
         eps = np.finfo(self.size.dtype).eps
-        return namespace(self.size).maximum(self.tol / 2, _RESOLUTION * eps) * self.size
+        return namespace(self.size).maximum(self.tol / 2, eps ** (2 / 3)) * self.size

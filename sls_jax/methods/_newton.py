@@ -93,9 +93,6 @@ def descend(
     def examined(now: Descent) -> Descent:
         at, tolerance = now.at, Tolerance.at(tol, now.at.value, now.decrease)
         verdict = examine(landscape, at, tolerance, room - now.passes)
-        slack = transition.round_off(
-            abs(at.value) + tolerance.size**0.5 * norm(verdict.units * at.x)
-        )
         tally = now.tally.after(at.value, transition.round_off(at.value), verdict.gap)
         ends = (verdict.status == Status.CONVERGED.code) | (tally.idle >= FRUITLESS)
         units = xp.maximum(now.units, verdict.units)
@@ -110,7 +107,7 @@ def descend(
         )
 
         def tried(carry: tuple[Descent, Any, Any]) -> tuple[Descent, Any, Any]:
-            after = _tried(landscape, verdict, slack, carry[0], carry[2])
+            after = _tried(landscape, verdict, carry[0], carry[2])
             if note is not None:
                 note(carry[0], after[0])
             return after
@@ -144,7 +141,7 @@ def descend(
 
 
 def _tried(
-    landscape: Landscape, verdict: Verdict, slack: jax.Array, now: Descent, moved: jax.Array
+    landscape: Landscape, verdict: Verdict, now: Descent, moved: jax.Array
 ) -> tuple[Descent, jax.Array, jax.Array]:
     xp, at, alpha = namespace(now.at.x), now.at, now.search.alpha
     face = landscape.face(at.x, at.gradient)
@@ -156,7 +153,7 @@ def _tried(
     slope = xp.minimum(along @ face.gradient, -verdict.gain)
     end_slope = along @ (face.gradient + (gradient - at.gradient))
     change = measured_change(
-        value - at.value + 0 * end_slope, alpha * (slope + end_slope) / 2, slack
+        value - at.value + 0 * end_slope, alpha * (slope + end_slope) / 2, verdict.slack
     )
     success = (slope < 0) & transition.sufficient_decrease(RULE, now.search, change, slope)
     usable = ((aim @ face.gradient < 0) | (verdict.gain > 0)) & (point != at.x).any()

@@ -70,7 +70,9 @@ def tried(
     direction = direction if face is None else (point - x) / search.alpha
     slope, end_slope = xp.minimum(direction @ gradient, promised), direction @ (gradient + change)
 
-    round_off = slack(now, (course.trials.idle >= 2) | course.following)
+    round_off = xp.where(
+        course.following, course.verdict.slack, slack(now, course.trials.idle >= 2)
+    )
     highest = xp.where(exact, sampling.origin.value + transition.round_off(value), np.inf)
     made = Trial(x, point, slope, end_slope, found.value - value, round_off, highest - value)
     outcome = _judged(objective, search, made, sampling.wanted, room, setting.accuracy)

@@ -1,0 +1,59 @@
+"""The Hessian's products, and the two solves of Newton's equations, against NumPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import optimize
+
+from sls_jax._curvature import dense, hessian, krylov
+from sls_jax._curvature.box import Box, confined
+from sls_jax._curvature.newton import Slope
+
+ROTATION = np.linalg.qr(np.random.default_rng(0).normal(size=(30, 30)))[0]
+
+
+def solved(solve, curvatures, gradient):
+    matrix, ones = ROTATION * curvatures @ ROTATION.T, np.ones(30)
+    at = Slope(ones, gradient, ones > 0, ones, np.float64(1), 0 * ones, None)
+    model = (krylov.Preconditioning(lambda vector: vector, ones),) * (solve is krylov.solve)
+    with np.errstate(all="ignore"):
+        return matrix, solve(lambda rows, _: rows @ matrix, at, 500, 1.0, *model)
+
+
+@pytest.mark.parametrize("solve", [dense.solve, krylov.solve])
+@pytest.mark.parametrize("redundant", [0, 3])
+def test_the_decrement_is_that_of_the_pseudo_inverse(solve, redundant):
+    curvatures = np.geomspace(1e-3, 1, 30) * (np.arange(30) >= redundant)
+    gradient = ROTATION @ (1e-3 * np.sqrt(curvatures))
+    matrix, found = solved(solve, curvatures, gradient)
+    assert found.solved and found.gap == pytest.approx(1e-6 * (30 - redundant) / 2, rel=1e-6)
+    np.testing.assert_allclose(matrix @ found.parts.sum(0), -gradient, atol=1e-9)
+
+
+@pytest.mark.parametrize("solve", [dense.solve, krylov.solve])
+def test_negative_curvature_is_found_with_no_gradient(solve):
+    matrix, found = solved(solve, np.append(-1e-3, np.geomspace(0.1, 1, 29)), np.zeros(30))
+    assert found.flat.sum(0) @ matrix @ found.flat.sum(0) < 0
+
+
+def test_a_confined_step_is_the_least_on_the_face_that_it_reaches():
+    root, step = np.geomspace(1, 30, 30)[:, None] * ROTATION, ROTATION[0] * 5
+    found = confined(step, np.linalg.inv(root).T, Box(np.full(30, -1.0), np.full(30, 1.0)))
+    held = abs(found) >= 1
+    assert held.any() and abs(found).max() == pytest.approx(1)
+    ends = np.where(held, found - 1e-12, -np.inf), np.where(held, found + 1e-12, np.inf)
+    expected = optimize.lsq_linear(root, root @ step, ends, "bvls").x
+    np.testing.assert_allclose(found, expected, atol=1e-8)
+
+
+@pytest.mark.parametrize("opaque", [False, True])
+def test_a_product_needs_only_a_custom_vjp(opaque):
+    def slope(x):
+        return jax.pure_callback(np.exp, x, x, vmap_method="expand_dims") if opaque else jnp.exp(x)
+
+    exp = jax.custom_vjp(jnp.exp)
+    exp.defvjp(lambda x: (jnp.exp(x), x), lambda x, cotangent: (cotangent * slope(x),))
+    x, vector = jnp.array([0.5, -1.0]), jnp.array([1.0, 2.0])
+    found = hessian.product(lambda x: exp(x).sum(), x)(vector)
+    np.testing.assert_allclose(found, np.exp(x) * vector, rtol=1e-3)

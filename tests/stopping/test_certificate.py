@@ -1,0 +1,104 @@
+"""Points that look like minima and are not, and minima that are hard to recognise."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from fits import classification, least_squares, logistic, logistic_gap, squared_error
+
+import sls_jax as sls
+
+ROTATION = np.linalg.qr(np.random.default_rng(0).normal(size=(5, 5)))[0]
+
+
+def double_well(w, depth):
+    z = ROTATION @ w
+    return depth * (z[0] ** 2 - 1) ** 2 + z[1:] @ z[1:] + 1
+
+
+@pytest.mark.parametrize("depth", [1e-3, 0.03, 10.0])
+def test_a_start_on_a_saddle_is_left_however_shallow_it_is(depth):
+    result = sls.minimize(double_well, np.zeros(5), args=(depth,))
+    assert result.success and result.value == pytest.approx(1, abs=1e-5)
+
+
+def test_a_method_that_cannot_leave_a_saddle_does_not_claim_it():
+    result = sls.minimize(double_well, np.zeros(5), None, (1.0,), "backtracking", max_passes=300)
+    assert not result.success and result.value == pytest.approx(2)
+
+
+@pytest.mark.parametrize(("first", "least"), [(-0.1, 0.9), (0.1, 1)])
+def test_a_corner_is_a_minimum_only_if_no_inward_direction_curves_down(first, least):
+    def loss(w, first):
+        """Its lowest eigenvector leads out of the box both ways."""
+        return first * w[0] ** 2 + w[1:] @ w[1:] + 8 * w[0] * w[1:].sum() + 1
+
+    result = sls.minimize(loss, np.zeros(6), args=(first,), bounds=(0, 1))
+    assert result.success and result.value == pytest.approx(least)
+
+
+def test_equal_components_part_along_a_valley_that_bends():
+    def loss(w, y):
+        return -jax.nn.logsumexp(-(((y - w[:2]) * jnp.exp(-w[2:])) ** 2) / 2 - w[2:])
+
+    y = np.random.default_rng(0).normal(size=1000) + 5 * (np.arange(1000) % 2)
+    result = sls.minimize(loss, np.zeros(4), y)
+    assert result.success
+    np.testing.assert_allclose(np.sort(result.params[:2]), [0, 5], atol=0.15)
+
+
+def test_a_saddle_among_many_parameters_is_left():
+    def loss(w, y):
+        return jnp.sum((w[:15] * w[15:] - y) ** 2) + 1e-3 * w @ w
+
+    y = 1 + np.random.default_rng(0).normal(size=(1000, 15))
+    result = sls.minimize(loss, np.zeros(30), y)
+    assert result.success
+    np.testing.assert_allclose(result.params[:15] * result.params[15:], y.mean(0) - 1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("start", [20.0, 80.0])
+def test_a_steep_start_does_not_loosen_the_tolerance(start):
+    result = sls.minimize(lambda w: jnp.cosh(w[0] - 1) + (w[1] - 2) ** 2, np.array([start, 0]))
+    assert result.success
+    np.testing.assert_allclose(result.params, [1, 2], atol=2e-3)
+
+
+@pytest.mark.parametrize("offset", [0, 1, 30])
+def test_a_raw_polynomial_is_solved_or_blamed_on_the_dtype(offset, recwarn):
+    t = np.linspace(0, 2, 400)
+    x, y = np.float32((offset + t[:, None]) ** np.arange(6)), np.sin(3 * t) + np.sin(999 * t) / 9
+    result = sls.minimize(squared_error, np.zeros(6), (x, y))
+    found, least = (
+        np.mean((x @ np.asarray(w, float) - y) ** 2) for w in (result.params, least_squares(x, y))
+    )
+    assert result.status in ("converged", "precision") and (result.success or offset)
+    assert found <= least * (1 + 1e-4) or not result.success
+
+
+def test_a_stiff_quadratic_takes_few_of_newtons_steps():
+    rotation = np.linalg.qr(np.random.default_rng(0).normal(size=(40, 40)))[0]
+    root = np.geomspace(1, 1e3, 40)[:, None] * rotation
+    result = sls.minimize(lambda w: jnp.sum((root @ w - 1) ** 2) + 1, np.zeros(40), max_passes=400)
+    assert result.success and result.value == pytest.approx(1, abs=1e-4)
+
+
+def test_a_loss_far_below_the_terms_that_it_is_made_of_converges(x64):
+    t = np.linspace(0, 2, 24)
+    y = np.round(60 * np.exp(0.3 * t), 6)
+    result = sls.minimize(lambda w: jnp.sum((w[0] * jnp.exp(w[1] * t) - y) ** 2), np.ones(2))
+    assert result.success
+    np.testing.assert_allclose(result.params, [60, 0.3], rtol=1e-6)
+
+
+@pytest.mark.parametrize("start", [0, 1e-12])
+def test_parameters_that_only_a_penalty_touches_cost_few_passes(start, x64):
+    x, y = classification(1000, 30)
+    x = np.hstack([x, np.zeros((1000, 4))])
+    result = sls.minimize(logistic, np.full(34, float(start)), (x, y), max_passes=150)
+    assert result.success and logistic_gap(result.params, x, y) < 1e-12
+
+
+def test_a_start_that_is_not_finite_is_named_with_no_data_too():
+    with pytest.raises(ValueError, match="The start is not finite"):
+        sls.minimize(lambda w: jnp.log(w).sum(), -np.ones(7))
