@@ -116,10 +116,10 @@ def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditionin
         lambda carry: carry[0], lambda _: (xp.bool_(False), abs(x @ product(x))), (needed, separate)
     )[1]
     gap = xp.maximum(gain(end.step, end.residual), abs(gradient @ end.step) / 2)
+    # What is left of the arbitrary start should not move a parameter that nothing pulls on.
+    still = (gradient == 0) & (abs(end.step) <= abs(start))
     return Newton(
-        parts=xp.where(xp.isfinite(end.step) & ((gradient != 0) | (at.spread > 0)), end.step, 0)[
-            None
-        ],
+        parts=xp.where(xp.isfinite(end.step) & ~still, end.step, 0)[None],
         gap=xp.where((inert & (gradient != 0)).any(), np.inf, gap),
         solved=end.solved,
         diagonal=units**2,

@@ -37,6 +37,7 @@ def test_negative_curvature_is_found_with_no_gradient(solve):
     assert found.flat.sum(0) @ matrix @ found.flat.sum(0) < 0
 
 
+@np.errstate(invalid="ignore")
 def test_a_confined_step_is_the_least_on_the_face_that_it_reaches():
     root, step = np.geomspace(1, 30, 30)[:, None] * ROTATION, ROTATION[0] * 5
     found = confined(step, np.linalg.inv(root).T, Box(np.full(30, -1.0), np.full(30, 1.0)))

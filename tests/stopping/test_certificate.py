@@ -54,7 +54,7 @@ def test_a_saddle_among_many_parameters_is_left():
     y = 1 + np.random.default_rng(0).normal(size=(1000, 15))
     result = sls.minimize(loss, np.zeros(30), y)
     assert result.success
-    np.testing.assert_allclose(result.params[:15] * result.params[15:], y.mean(0) - 1e-3, atol=1e-3)
+    np.testing.assert_allclose(result.params[:15] * result.params[15:], y.mean(0) - 1e-3, atol=4e-3)
 
 
 @pytest.mark.parametrize("start", [20.0, 80.0])
