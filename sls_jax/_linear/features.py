@@ -1,26 +1,9 @@
-"""A matrix of features, padded to one of a few shapes so that similar fits share compiled code."""
+"""The columns of a sparse matrix that a fit needs."""
 
 from typing import Any
 
 import numpy as np
 from scipy import sparse
-
-from sls_jax._objective.sparse_rows import standard_size
-
-_SMALL_ROWS, _SMALL_WIDTH = 64, 8  # up to here, padding costs far less than compiling
-
-
-def padded(x: Any, centre: np.ndarray) -> Any:
-    """A CSR matrix, or an array less its `centre`, with rows and columns of zeros added."""
-    count, width = x.shape
-    rows = max(count, _SMALL_ROWS)  # beyond that, `minimize` shares code by itself
-    shape = rows, standard_size(width, _SMALL_WIDTH)
-    if sparse.issparse(x):
-        ends = np.pad(x.indptr, (0, rows - count), "edge")
-        return sparse.csr_array((x.data.astype(float, copy=False), x.indices, ends), shape)
-    values = np.zeros(shape)
-    np.subtract(x, centre, out=values[:count, :width])
-    return values
 
 
 def without_empty_columns(x: Any) -> tuple[Any, np.ndarray]:

@@ -12,9 +12,10 @@ from scipy import sparse
 
 from sls_jax._core.result import Result
 from sls_jax._linear import newton
-from sls_jax._linear.features import padded, without_empty_columns
+from sls_jax._linear.features import without_empty_columns
 from sls_jax._linear.wide import LEAST_WIDTH, WideAuto
 from sls_jax._objective import precision
+from sls_jax._objective.sparse_rows import standard_size
 from sls_jax._solve.minimize import fit as minimize_quietly
 from sls_jax._solve.plan import check_limits
 
@@ -74,7 +75,7 @@ def fit(
         and l2.any()
     ):
         options["method"] = WideAuto.for_log_loss(x, float(l2.max() * len(y)))
-    small = not sparse.issparse(x) and newton.suits(len(y), w.size + intercept.size)
+    small = newton.suits(len(y), w.size + intercept.size)
     small &= is_default and options.get("max_passes") is None and precision.has_float64()
 
     with precision.float64(precision.has_float64()):
@@ -107,7 +108,8 @@ class _Model:
         kept = slice(None) if self.weights.all() else self.weights > 0
         shares, extra = self.weights[kept] / self.weights.sum(), int(self.has_intercept)
         x = np.ones((len(shares), len(w) + extra), order="F")
-        np.subtract(self.x[kept], self.centre, out=x[:, : len(w)])
+        rows = self.x.toarray() if sparse.issparse(self.x) else self.x
+        np.subtract(rows[kept], self.centre, out=x[:, : len(w)])
         pairs = (w, b), (self.l2, 0 * b), (self.l1, 0 * b)
         start, l2, l1 = (np.concatenate([of_w, np.array([of_b])[:extra]]) for of_w, of_b in pairs)
         tol = np.finfo(float).eps if tol is None else tol
@@ -116,24 +118,26 @@ class _Model:
         return dataclasses.replace(result, params=params)
 
     def by_minimize(self, w: np.ndarray, b: np.ndarray, **options: Any) -> Result:
-        features = padded(self.x, self.centre)
-        rows, width = features.shape
-
-        def grown(array: np.ndarray, length: int, fill: float = 0) -> np.ndarray:
-            return np.concatenate(
-                [array, np.full((length - len(array), *array.shape[1:]), fill, array.dtype)]
+        x, width, centre = self.x, len(w), None
+        if sparse.issparse(x):  # folds lack different columns, and spare ones let them share code
+            width = standard_size(width, 8)
+            x = sparse.csr_array(
+                (x.data.astype(float, copy=False), x.indices, x.indptr), (len(self.y), width)
             )
+            centre = np.pad(self.centre, (0, width - len(w)))
+
+        def grown(array: np.ndarray, fill: float = 0) -> np.ndarray:
+            return np.concatenate([array, np.full((width - len(w), *w.shape[1:]), fill)])
 
         # Spare parameters get a penalty, or they would be reported as having no effect.
-        centre = grown(self.centre, width) if sparse.issparse(features) else None
         result = minimize_quietly(
             functools.partial(_row_loss, self.loss),
-            {"coef": grown(w, width), "intercept": b},
-            (features, grown(self.y, rows)),
-            (grown(self.l2, width, 1), np.float64(self.has_intercept), centre),
-            l1={"coef": grown(self.l1, width), "intercept": 0} if self.l1.any() else None,
+            {"coef": grown(w), "intercept": b},
+            (x - self.centre if centre is None else x, self.y),
+            (grown(self.l2, 1), np.float64(self.has_intercept), centre),
+            l1={"coef": grown(self.l1), "intercept": 0} if self.l1.any() else None,
             penalty=_ridge,
-            weights=grown(self.weights, rows),
+            weights=self.weights,
             **options,
         )
         found, b = (np.asarray(result.params[name], float) for name in ("coef", "intercept"))

@@ -1,4 +1,4 @@
-"""A small dense linear model by Newton's method. Its Hessian XᵀDX takes one matrix product.
+"""A small linear model by Newton's method. Its Hessian XᵀDX takes one matrix product.
 
 Only the loss's derivatives in the score are compiled. The steps and the certificate are `argmin`'s.
 """

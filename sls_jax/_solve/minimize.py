@@ -95,24 +95,7 @@ def minimize(
         >>> print(result.status, np.round(result.params.tolist(), 3))
         converged [3. 1.]
     """
-    result = fit(
-        loss,
-        params,
-        data,
-        args,
-        method,
-        max_passes=max_passes,
-        max_samples=max_samples,
-        tol=tol,
-        key=key,
-        progress=progress,
-        callback=callback,
-        checkpoint=checkpoint,
-        bounds=bounds,
-        l1=l1,
-        penalty=penalty,
-        weights=weights,
-    )
+    result = fit(**locals())
     if result.notes or result.status in _SURPRISING:
         warnings.warn(f'minimize ended as "{result.status}". {result.advice}', stacklevel=2)
     return result

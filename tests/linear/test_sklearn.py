@@ -195,7 +195,8 @@ def test_l1_ratio_finds_the_support_of_logistic_regression(classes, ratio, form)
     X, y = load_wine(return_X_y=True)
     X, y = StandardScaler().fit_transform(X), y % classes
     options = {"C": 0.1, "l1_ratio": ratio}
-    ours = LineSearchClassifier(**options).fit(form(X), y)
+    budget = None if form is np.array else 10_000  # which sends a small fit to minimize
+    ours = LineSearchClassifier(**options, max_passes=budget).fit(form(X), y)
     if LogisticRegression().l1_ratio is None:  # before scikit-learn 1.8
         options["penalty"] = "elasticnet"
     theirs = LogisticRegression(solver="saga", tol=1e-12, max_iter=10**5, **options).fit(X, y)
@@ -287,13 +288,14 @@ def test_a_class_with_no_weight_gets_no_probability(absent):
     np.testing.assert_allclose(model.predict_proba(x), np.insert(without, absent, 0, 1), atol=1e-8)
 
 
-@pytest.mark.parametrize("classes", [2, 3, None])
-def test_a_warm_start_reaches_the_same_fit_sooner(classes):
+@pytest.mark.parametrize(("classes", "budget"), [(2, None), (3, None), (None, None), (2, 10_000)])
+def test_a_warm_start_reaches_the_same_fit_sooner(classes, budget):
     rng = np.random.default_rng(0)
     x = rng.normal(3, 1, (60, 4))
     y = x @ [1.0, -1.0, 0.5, 0.0] + rng.normal(size=60)
     y = y if classes is None else np.argsort(np.argsort(y)) * classes // 60
-    model = (LineSearchClassifier if classes else LineSearchRegressor)(warm_start=True).fit(x, y)
+    model = (LineSearchClassifier if classes else LineSearchRegressor)(warm_start=True)
+    model.set_params(max_passes=budget).fit(x, y)
     cold, trials = model.coef_, model.n_iter_
     np.testing.assert_allclose(model.fit(x, y).coef_, cold, atol=1e-7)
     assert model.n_iter_ < trials and model.result_.success
