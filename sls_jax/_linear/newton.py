@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from sls_jax._core import backend
@@ -17,7 +18,7 @@ from sls_jax._objective import loss_checks, programs
 from sls_jax._objective.constraints import Constraints
 from sls_jax._objective.sparse_rows import standard_size
 from sls_jax._solve import record
-from sls_jax._stopping.certificate import MOST_DENSE, Findings, Verdict, certify
+from sls_jax._stopping.certificate import MOST_DENSE, Verdict, certify
 from sls_jax._stopping.site import Landscape
 from sls_jax.methods import _newton
 
@@ -41,10 +42,7 @@ def fit(
 ) -> Result:
     """Minimise Σ share·loss(x·w, y) + Σ l2·w² + Σ l1·|w|. Call it in a float64 scope."""
     count, shape, ridge = len(x), start.shape, l2.ravel()
-    score, target = (
-        jax.ShapeDtypeStruct(shape[1:], float),
-        jax.ShapeDtypeStruct(y.shape[1:], y.dtype),
-    )
+    score, target = (jax.ShapeDtypeStruct(array.shape[1:], array.dtype) for array in (start, y))
     program, values, _ = loss_checks.traced(loss, score, target, ())
     # Spare rows repeat real ones, so that similar folds share their compiled code.
     rows = np.arange(standard_size(count, 64)) % count
@@ -71,9 +69,8 @@ def fit(
             if some == len(w):
                 return vectors @ matrix
             # The matrix has rounded away the flat directions that the certificate asks about.
-            scores = np.einsum(
-                "nkl,vnl->vnk", curvatures, x @ vectors[:some].reshape(some, len(start), -1)
-            )
+            scores = x @ vectors[:some].reshape(some, len(start), -1)
+            scores = np.einsum("nkl,vnl->vnk", curvatures, scores)
             found = 2 * ridge * vectors
             found[:some] += (x.T @ scores).reshape(some, -1)
             return found
@@ -85,11 +82,8 @@ def fit(
     constraints = Constraints(-edge, edge, l1.ravel()) if l1.any() else None  # type: ignore[arg-type]
 
     def note(before: _newton.Descent, now: _newton.Descent) -> None:
-        search, slope = (
-            now.search,
-            np.linalg.norm(landscape.face(before.at.x, before.at.gradient).gradient),
-        )
-        reals = now.at.value, slope, search.alpha, search.delta
+        search, face = now.search, landscape.face(before.at.x, before.at.gradient)
+        reals = now.at.value, np.linalg.norm(face.gradient), search.alpha, search.delta
         counts = count, count, record.outcome_of(search), int(now.passes) * count
         log.append((*reals, *counts, time.perf_counter() - began))
 
@@ -110,10 +104,8 @@ def _examine(landscape: Landscape, at: Any, tolerance: Any, room: int) -> Verdic
         gap = whitened @ whitened / 2
         if np.all(np.diag(factor) > _CLEAR * units) and gap > tolerance.resolution:
             step = -backend.solve_lower(factor, whitened, transposed=True)
-            findings, stalled = Findings.none(at.x), Status.STALLED.code
-            return Verdict(
-                stalled, findings, gap, step[None], 0 * gap, units, 0 * gap, landscape.size
-            )  # type: ignore[arg-type]
+            none: Any = Verdict.none(at.x, False)._replace(gap=gap, parts=step[None], units=units)
+            return none._replace(status=Status.STALLED.code, passes=landscape.size)
     return certify(landscape, at, tolerance, room)
 
 
@@ -124,7 +116,7 @@ def _derivatives(loss: Any, scores: jax.Array, targets: jax.Array, values: Any) 
 
         value, slope = jax.value_and_grad(of_scores)(score.ravel())
         times = hessian.product(of_scores, score.ravel())
-        return value, slope, jax.vmap(times)(np.eye(score.size))
+        return value, slope, jax.vmap(times)(jnp.eye(score.size))
 
     return jax.vmap(of_row)(scores, targets)
 
