@@ -92,7 +92,9 @@ def solve_lower(factor: Any, vector: Any, transposed: bool = False) -> Any:
     """L⁻¹v or L⁻ᵀv. On the host, only as much of L is used as `vector` is long."""
     if namespace(factor, vector) is jnp:
         return jax.scipy.linalg.solve_triangular(factor, vector, int(transposed), lower=True)
-    solve = blas.dtrsv if factor.dtype == np.float64 else blas.strsv
+    if vector.ndim == 2:
+        return blas.get_blas_funcs("trsm", [factor])(1, factor, vector, lower=1, trans_a=transposed)
+    solve = blas.get_blas_funcs("trsv", [factor])
     used = factor[: len(vector), : len(vector)].T
     return solve(used, vector, trans=int(not transposed)) if len(vector) else vector
 

@@ -22,6 +22,7 @@ class Preconditioning(NamedTuple):
 
     solve: Callable[[jax.Array], jax.Array]
     units: jax.Array  # the root of its diagonal, times any number
+    kept_inside: Callable[..., jax.Array] | None = None  # a step, given the gradient and a `Box`
 
 
 class _Iteration(NamedTuple):
@@ -80,7 +81,9 @@ def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditionin
 
         first_fit, gained = xp.where(now.fit == np.inf, fit, now.first_fit), gain(step, residual)
         done = norm(xp.where(floor > 0, residual / floor, 0)) <= 1
-        rough = (gained > enough) & (fit < eps**0.5 * first_fit)
+        # A step that the box will cut deserves less accuracy still.
+        outside = at.box is not None and (xp.clip(step, *at.box) != step).any()
+        rough = (gained > enough) & (fit < eps ** xp.where(outside, 0.25, 0.5) * first_fit)
         # Damping keeps the solve from chasing round-off along redundant directions. It is lifted
         # if it holds back a slope that is more than round-off.
         held = now.damping * units * (units * (step - start))
@@ -118,8 +121,11 @@ def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditionin
     gap = xp.maximum(gain(end.step, end.residual), abs(gradient @ end.step) / 2)
     # What is left of the arbitrary start should not move a parameter that nothing pulls on.
     still = (gradient == 0) & (abs(end.step) <= abs(start))
+    step = xp.where(xp.isfinite(end.step) & ~still, end.step, 0)
+    if at.box is not None and model.kept_inside is not None:
+        step = model.kept_inside(step, gradient, at.box)
     return Newton(
-        parts=xp.where(xp.isfinite(end.step) & ~still, end.step, 0)[None],
+        parts=step[None],
         gap=xp.where((inert & (gradient != 0)).any(), np.inf, gap),
         solved=end.solved,
         diagonal=units**2,
@@ -158,4 +164,4 @@ def _completed(
     def solve(vector: jax.Array) -> jax.Array:
         return xp.where(blind, scale * vector / diagonal, model.solve(seen * vector))
 
-    return Preconditioning(solve, xp.where(blind, units, model.units)), count
+    return model._replace(solve=solve, units=xp.where(blind, units, model.units)), count

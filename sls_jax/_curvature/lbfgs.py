@@ -60,3 +60,12 @@ class Pairs(NamedTuple):
         vector = initial(-gradient - weights[order] @ changes)
         weights = solve_lower(overlaps, weights - (changes @ vector)[order], transposed=True)
         return vector + weights[order] @ steps
+
+    def updated(self, root: jax.Array) -> jax.Array:
+        """R such that RᵀR is the pairs' update of rootᵀ·root."""
+        xp, steps, changes = namespace(root), self.steps, self.changes
+        order = (self.added + xp.arange(len(steps), dtype=self.added.dtype)) % len(steps)
+        steps, changes = steps[order], changes[order]
+        overlaps = xp.tril(changes @ steps.T, -1) + xp.eye(len(steps), dtype=root.dtype)
+        weights = solve_lower(overlaps, xp.eye(len(steps), dtype=root.dtype)).T @ steps
+        return xp.concatenate([root - root @ changes.T @ weights, weights])

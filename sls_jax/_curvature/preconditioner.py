@@ -98,6 +98,11 @@ class Preconditioner(NamedTuple):
         vector = vector / unit
         return (vector - by_factor(rows @ (inverse * vector)) @ rows) * inverse / unit
 
+    def inverse_root(self, free: jax.Array) -> jax.Array:
+        """R with RᵀR = B⁻¹ among the `free` entries, if B is dense and was `factorised` so."""
+        scales = free / namespace(free).sqrt(self.diagonal) / self.unit
+        return solve_lower(self.factor, namespace(free).diag(scales))
+
     def times(self, shape: Shape, vector: jax.Array) -> jax.Array:
         """B times a vector."""
         rows = self.covariance if shape.dense else head(self.covariance, self.filled)

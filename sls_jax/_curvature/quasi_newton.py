@@ -1,11 +1,13 @@
 """A model of the curvature: L-BFGS pairs on top of the sketched preconditioner."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from sls_jax._core.backend import cond, namespace, select, while_loop
+from sls_jax._core.backend import cond, namespace, select
+from sls_jax._curvature.box import Box, confined
 from sls_jax._curvature.krylov import Preconditioning
 from sls_jax._curvature.lbfgs import Pairs
 from sls_jax._curvature.preconditioner import Preconditioner, Shape
@@ -15,7 +17,6 @@ from sls_jax._objective.constraints import Face
 _MAX_STALE = 8  # moves between factorisations of a low-rank preconditioner
 _PRODUCTS_PER_EXAMPLE = 4  # a factorisation's row products cost as much as so few evaluations
 _SCALE_RANGE = 100
-_ROUNDS = 8  # of holding the entries that a direction would carry out of the face
 
 
 class Outlook(NamedTuple):
@@ -93,7 +94,8 @@ class Curvature(NamedTuple):
         direction = model._newton(shape, gradient, scale, free)
         predicted = -direction @ gradient / 2
         if face is not None:
-            direction = self._kept_inside(shape, x, face, scale, direction)
+            box = Box(face.lower - x, face.upper - x)
+            direction = model._kept_inside(shape, free, scale, direction, gradient, box)
         preconditioner = model.preconditioner
         remaining = xp.where(known & (predicted >= 0), predicted, np.inf)
         outlook = Outlook(
@@ -118,7 +120,10 @@ class Curvature(NamedTuple):
         def solve(vector: jax.Array) -> jax.Array:
             return -model._newton(shape, vector, scale, free) / self.stretch
 
-        return Preconditioning(solve, inner.unit * xp.sqrt(inner.diagonal))
+        kept_inside = (
+            functools.partial(model._kept_inside, shape, free, scale) if shape.dense else None
+        )
+        return Preconditioning(solve, inner.unit * xp.sqrt(inner.diagonal), kept_inside)
 
     def _scale(
         self, shape: Shape, inner: Preconditioner, value: jax.Array, gradient: jax.Array, free: Any
@@ -145,31 +150,29 @@ class Curvature(NamedTuple):
         return self.stretch * self.pairs.direction(gradient, initial)
 
     def _kept_inside(
-        self, shape: Shape, x: jax.Array, face: Face, scale: jax.Array, first: jax.Array
+        self,
+        shape: Shape,
+        free: jax.Array,
+        scale: jax.Array,
+        step: jax.Array,
+        gradient: jax.Array,
+        box: Box,
     ) -> jax.Array:
-        """Stop entries at the edge of the face, and let the others make up for them.
+        """Stop entries at the edge of the box, and let the others make up for them."""
+        xp, edges = namespace(step), namespace(step).clip(step, *box)
+        crossing = edges != step
 
-        Cutting them off alone would spoil a step that relies on correlated entries to cancel.
-        """
-        xp = namespace(x)
+        def one_by_one() -> jax.Array:
+            root = xp.sqrt(scale) * self.preconditioner.inverse_root(free)
+            return confined(step, self.pairs.updated(root), box)
 
-        def crossing(direction: jax.Array, free: jax.Array) -> jax.Array:
-            return free & (face.project(x + direction) != x + direction)
+        def together() -> jax.Array:
+            """Hold those that arrive sooner than the mean, and take the model's step from there."""
+            arrivals = xp.where(crossing, edges / step, 0)
+            held = crossing & (arrivals * crossing.sum(dtype=step.dtype) <= 1.001 * arrivals.sum())
+            rest, cut = free & ~held, held * edges * (1 + 2 * np.finfo(step.dtype).eps)
+            pull = rest * (gradient + self.preconditioner.times(shape, cut) / scale)
+            return cut + self._within(shape, rest)._newton(shape, pull, scale, rest)
 
-        def again(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            rounds, direction, free, best = carry
-            # Those that arrive first. Once they are held, the others may no longer cross.
-            out = crossing(direction, free)
-            arrival = xp.where(out, (face.project(x + direction) - x) / direction, 0)
-            free = free & ~(out & (arrival * xp.count_nonzero(out) <= 1.001 * arrival.sum()))
-            cut = xp.where(free, 0, face.project(x + direction) - x)
-            gradient = free * (face.gradient + self.preconditioner.times(shape, cut) / scale)
-            # Twice the rounding, so that x + direction cannot fall just short of the edge.
-            edge = cut * (1 + 2 * np.finfo(x.dtype).eps)
-            direction = edge + self._within(shape, free)._newton(shape, gradient, scale, free)
-            descends = (face.project(x + direction) - x) @ face.gradient < 0
-            return rounds + 1, direction, free, select(descends, direction, best)
-
-        most = _ROUNDS if shape.dense else 1
-        start = xp.int32(0), first, face.free, first
-        return while_loop(lambda c: (c[0] < most) & crossing(c[1], c[2]).any(), again, start)[3]
+        inside = cond(crossing.any(), one_by_one if shape.dense else together, lambda: step)
+        return select(xp.clip(inside, *box) @ gradient < 0, inside, step)

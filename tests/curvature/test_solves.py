@@ -8,6 +8,7 @@ from scipy import optimize
 
 from sls_jax._curvature import dense, hessian, krylov
 from sls_jax._curvature.box import Box, confined
+from sls_jax._curvature.lbfgs import Pairs
 from sls_jax._curvature.newton import Slope
 
 ROTATION = np.linalg.qr(np.random.default_rng(0).normal(size=(30, 30)))[0]
@@ -58,3 +59,11 @@ def test_a_product_needs_only_a_custom_vjp(opaque):
     x, vector = jnp.array([0.5, -1.0]), jnp.array([1.0, 2.0])
     found = hessian.product(lambda x: exp(x).sum(), x)(vector)
     np.testing.assert_allclose(found, np.exp(x) * vector, rtol=1e-3)
+
+
+def test_the_root_of_the_pairs_update_gives_their_direction():
+    pairs, root = Pairs.empty(4, ROTATION[0]), np.triu(ROTATION)
+    for step in np.cumsum(ROTATION[:6], 0):
+        pairs = pairs.with_pair(step, np.arange(1, 31) * step)
+    expected = pairs.direction(ROTATION[9], lambda vector: root.T @ root @ vector)
+    np.testing.assert_allclose(-pairs.updated(root).T @ pairs.updated(root) @ ROTATION[9], expected)

@@ -94,3 +94,13 @@ def test_bad_constraints_are_named(options, message):
         sls.minimize(bowl, TREE, **options)
     with pytest.raises((TypeError, ValueError), match=message):
         sls.solver(bowl, **options).init(TREE)
+
+
+def test_a_lasso_on_exactly_collinear_columns_takes_few_passes():
+    rng = np.random.default_rng(0)
+    x = np.eye(3)[rng.integers(3, size=(4000, 12))].reshape(4000, -1)
+    y = x @ rng.normal(size=36) + rng.normal(size=4000)
+    result = sls.minimize(squared_error, np.zeros(36), (x, y), l1=0.003, max_passes=100)
+    best = Lasso(0.003, fit_intercept=False, tol=1e-10, max_iter=10**5).fit(x, y).coef_
+    least = squared_error(best, (x, y)).mean() + 0.003 * abs(best).sum()
+    assert result.success and result.value == pytest.approx(least, rel=1e-5)
