@@ -21,14 +21,16 @@ _OWN = 2  # times the share of its own noise that an entry keeps: the most it ta
 
 class Drawing(NamedTuple):
     error: jax.Array  # how far one draw's optimum lies above the true one, by the cheap model
-    ready: jax.Array  # whether that model sees the tolerance met
+    measured: jax.Array  # and by the latest check
+    ready: jax.Array  # whether the cheap model sees the tolerance met
     least: jax.Array  # draws that the pool needs for the next check
     held: jax.Array  # whether the next trial has the same draws, because one dwarfs the rest
 
     @classmethod
     def start(cls, x: jax.Array) -> "Drawing":
         xp = namespace(x)
-        return cls(xp.zeros((), x.dtype), xp.bool_(False), xp.zeros((), x.dtype), xp.bool_(False))
+        zero, no = xp.zeros((), x.dtype), xp.bool_(False)
+        return cls(zero, zero, no, zero, no)
 
 
 def carried(

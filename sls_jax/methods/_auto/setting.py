@@ -39,9 +39,15 @@ class Setting(NamedTuple):
             exact, gap, least = exact._replace(tol=self.tol / exact.size), self.tol, self.tol / 100
         else:
             # Noise gives the loss a unit. Neither a constant nor a start at the optimum is one.
-            error, scale = now.memory.drawing.error, xp.minimum(abs(now.value), now.memory.decrease)
+            error = xp.fmax(now.memory.drawing.error, now.memory.drawing.measured)
+            scale = xp.minimum(abs(now.value), now.memory.decrease)
             gap = self.tol * xp.clip(scale, error / len(now.x) / _LEEWAY, _LEEWAY * error)
         return exact._replace(gap=xp.where(estimate.noiseless, least, xp.maximum(gap, least)))
+
+    def longest(self, x: jax.Array) -> jax.Array:
+        """The step in each entry beyond which no quadratic model is to be trusted."""
+        xp, widths = namespace(x), self.widths is not None and self.widths
+        return xp.where(widths, xp.maximum(abs(x) / 4, 1), np.inf).astype(x.dtype)
 
     def swept(self, point: jax.Array, sample: Sample) -> Sketch:
         """Its value has the L1 penalty, and is NaN if the gradient is not finite."""

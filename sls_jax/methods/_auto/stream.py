@@ -27,6 +27,8 @@ from sls_jax.methods._base import Iterate, Move
 _NUDGE = 1e-6  # of each parameter. Noise cannot lead off a saddle that every draw shares
 _SURPRISE = 30  # times the pool's spread: a window with more has met a tail that the pool missed
 _DOMINANT = 0.9  # of a window's noise. A draw with so much is held while steps keep shrinking it
+_FILLING = 10  # windows, at least, to fill the pool that the tolerance needs
+_LONG = 64  # windows, at least, in all the draws so far, once a run has outlasted that
 _SHRINKING = 0.8  # Newton's step on an exponential leaves 1/e
 
 
@@ -117,10 +119,19 @@ def _tried(
     by_delta = setting.accuracy * transition.delta_squared_for(RULE, search, direction @ gradient)
     rough = outcome.informative & (sampled.standard_error(here, here.centred() @ step) > by_delta)
     disagrees = step @ offset < (1 - KEPT) * (step @ gradient)
-    most = xp.minimum(setting.chunks_for(2 * estimate.examples), objective.max_chunks // 4)
+    most = _widest(setting, now, estimate.examples)
     wider = xp.maximum(xp.minimum(window + window // 4 + 1, most), window)
     window = xp.where((rough | disagrees) & accepted & ~held, wider, window)
     return changed(after._replace(value=value), estimate=estimate, wanted=window, held=held), found
+
+
+def _widest(setting: Setting, now: Iterate, pooled: jax.Array) -> jax.Array:
+    """In chunks. A bent valley needs many trials, and growth at each would starve it of them."""
+    xp, drawing = namespace(now.x), now.memory.drawing
+    needed = xp.fmax(sampled.MARGIN * drawing.error / setting.tolerance(now).gap / 2, drawing.least)
+    most = xp.maximum(setting.chunks_for(needed / _FILLING), now.memory.sampling.chunks // _LONG)
+    most = xp.minimum(most, setting.chunks_for(2 * pooled))
+    return xp.minimum(most, setting.objective.max_chunks // 4)
 
 
 def _restrained(setting: Setting, x: jax.Array, step: jax.Array, gradient: jax.Array) -> jax.Array:
@@ -130,8 +141,7 @@ def _restrained(setting: Setting, x: jax.Array, step: jax.Array, gradient: jax.A
     """
     if setting.widths is None:
         return step
-    xp = namespace(x)
-    longest = xp.where(setting.widths, xp.maximum(abs(x) / 4, 1), np.inf).astype(x.dtype)
+    xp, longest = namespace(x), setting.longest(x)
     cut = xp.clip(step, -longest, longest)
     return select(cut @ gradient < 0, cut, step * xp.minimum((longest / abs(step)).min(), 1))
 

@@ -74,7 +74,7 @@ def _checked(
         verdict = sampled.check(
             lambda point: setting.swept(point, sample),
             lambda vector: solve(vector) + weight * (vector / units) / units,
-            *(x, here, face, known.examples, allowed, (room - new) // some - 2),
+            *(x, here, face, known.examples, allowed, setting.longest(x), (room - new) // some - 2),
         )
         step, turn, passed = verdict.step, verdict.turn, verdict.passed
         felt = course.curvature.preconditioner.peak > 0
@@ -94,8 +94,10 @@ def _checked(
                 verdict=course.verdict._replace(findings=findings),
             ),
             estimate=known._replace(gradient=known.gradient + passed * turn),
-            least=xp.fmax(1.25 * known.examples, sampled.MARGIN * verdict.error / allowed / 2),
+            measured=xp.nan_to_num(verdict.error, posinf=0),
         )
+        needed = sampled.MARGIN * verdict.error / setting.tolerance(after).gap / 2
+        after = changed(after, least=xp.fmax(1.25 * known.examples, needed))
         return after, status, verdict.sweeps + 2
 
     unchecked = pool.skipped(now), xp.int32(Status.RUNNING.code), xp.int32(0)
