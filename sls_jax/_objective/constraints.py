@@ -46,15 +46,21 @@ class Constraints(NamedTuple):
             _vector("l1", layout, l1, 0.0),
         )
         if namespace(*found) is np:
-            # Rounded inwards, equal bounds may have crossed by one step.
-            crossed = ~(np.nextafter(found.lower, -np.inf) <= found.upper)
-            _refuse(layout, crossed, "The lower bound is above the upper bound, or one is NaN, for")
-            _refuse(
-                layout,
-                ~(np.isfinite(found.l1) & (found.l1 >= 0)),
-                "l1 is negative or not finite for",
-            )
+            message = "The lower bound is above the upper bound, or one is NaN, for"
+            _refuse(layout, found.crossed, message)
+            _refuse(layout, found.unusable_l1, "l1 is negative or not finite for")
         return found
+
+    @property
+    def crossed(self) -> Any:
+        """Rounded inwards, equal bounds may have crossed by one step."""
+        xp = namespace(self.lower)
+        lower = self.lower if xp is np else jax.lax.stop_gradient(self.lower)
+        return ~(xp.nextafter(lower, -np.inf) <= self.upper)
+
+    @property
+    def unusable_l1(self) -> Any:
+        return ~((self.l1 >= 0) & (self.l1 < np.inf))
 
     def require_inside(self, layout: Layout, x: Any) -> None:
         """A start on a bound may have been rounded to just outside it. `project` mends that."""

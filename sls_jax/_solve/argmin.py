@@ -74,9 +74,9 @@ def argmin(
         >>> import jax, jax.numpy as jnp, sls_jax as sls
         >>> def mean(y):
         ...     return sls.argmin(lambda m, y: (m - y) ** 2, 0.0, y).params
-        >>> print(jax.vmap(mean)(jnp.array([[1.0, 3.0], [2.0, 6.0]])))
+        >>> print(jax.vmap(mean)(jnp.array([[1.0, 3.0], [2.0, 6.0]])).round(3))
         [2. 4.]
-        >>> print(jax.grad(mean)(jnp.array([1.0, 3.0])))
+        >>> print(jax.grad(mean)(jnp.array([1.0, 3.0])).round(3))
         [0.5 0.5]
     """
     if callable(data):
@@ -86,10 +86,8 @@ def argmin(
     layout, (loss, data, args) = Layout.of(params), prepared(loss, data, args, None)
     data = attached(data, weights, layout.dtype)
     user_data.check_on_host(data)
-    terms, (*args, held), cost = Terms.of(loss, penalty, layout.like, data, args)
-    inputs = _Inputs(
-        data, (*args, held._replace(stand_in=None)), Constraints.of(layout, bounds, l1)
-    )
+    terms, (*own, held), cost = Terms.of(loss, penalty, layout.like, data, args)
+    inputs = _Inputs(data, (*own, held._replace(stand_in=None)), Constraints.of(layout, bounds, l1))
     problem = _Problem(terms, layout, cost.rows, tol, max_passes)
     return programs.compiled(_fit, problem)(params, inputs, seed_of(key))
 
@@ -170,7 +168,9 @@ class _Problem:
 
 def _fit(problem: _Problem, params: PyTree, inputs: _Inputs, seed: jax.Array) -> Fit:
     x, size = problem.layout.flatten(params), user_data.length(inputs.data)
-    x = x if inputs.constraints is None else inputs.constraints.project(x)
+    if inputs.constraints is not None:
+        valid = ~(inputs.constraints.crossed | inputs.constraints.unusable_l1)
+        x = jnp.where(valid, inputs.constraints.project(x), jnp.nan)
     if isinstance(inputs.data, Weighted):
         inputs = inputs._replace(data=problem.masked(x, inputs.data, inputs.args))
 

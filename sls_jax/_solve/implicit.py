@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
 from sls_jax._core.backend import norm
 from sls_jax._curvature import dense, hessian
@@ -25,7 +27,7 @@ class Solution(NamedTuple):
 
 
 def differentiable(
-    solve: Callable[..., Solution], smooth: Callable[[jax.Array, Any], jax.Array]
+    solve: Callable[..., Solution], smooth: Callable[..., jax.Array]
 ) -> Callable[..., Solution]:
     """`solve(start, inputs, seed)` minimises `smooth(x, inputs)` under `inputs.constraints`."""
     solved = jax.custom_jvp(solve)
@@ -37,31 +39,54 @@ def differentiable(
 
     @jax.default_matmul_precision("highest")  # JAX calls this later, outside the fit
     def derivative(primals: Any, tangents: Any) -> tuple[Solution, Solution]:
-        found, (_, inputs, _), (_, changes, _) = solved(*primals), primals, tangents
-        x, free, held = found.x, jnp.ones(len(found.x), bool), jnp.zeros_like(found.x)
+        found, inputs = solved(*primals), primals[1]
+        x, free, (leaves, tree) = found.x, jnp.ones(len(found.x), bool), jax.tree.flatten(inputs)
+        changes = dict(enumerate(jax.tree.leaves(tangents[1])))
+        changes = {i: t for i, t in changes.items() if not isinstance(t, SymbolicZero)}
         if inputs.constraints is not None:
-            (lower, upper, l1), (by_lower, by_upper, _) = inputs.constraints, changes.constraints
+            lower, upper, l1 = inputs.constraints
             free = (lower < x) & (x < upper) & ((x != 0) | (l1 == 0))
-            held = jnp.where(x <= lower, by_lower, jnp.where(x >= upper, by_upper, 0))
 
-        at_inputs = functools.partial(smooth, inputs=inputs)
-        slope = jax.jvp(jax.grad(total), (x, inputs), (held, changes))[1]
-        product = hessian.product(at_inputs, x)
-        inverse = _inverse(*lax.stop_gradient((x, inputs, found.units)), smooth, free)
+        def with_free_fixed(changed: dict[int, jax.Array]) -> tuple[jax.Array, ...]:
+            inputs, point = tree.unflatten([changed.get(*pair) for pair in enumerate(leaves)]), x
+            if inputs.constraints is not None:
+                lower, upper, _ = inputs.constraints
+                point = jnp.where(x <= lower, lower, jnp.where(x >= upper, upper, x))
+            return point, *jax.value_and_grad(total)(point, inputs)
+
+        # Reverse mode and its transpose, because forward mode fails on a custom_vjp.
+        outputs, pullback = jax.vjp(with_free_fixed, {i: leaves[i] for i in changes})
+        kept = jax.tree.map(lambda change: jnp.where(found.success, change, 0), changes)
+        ((held, change, slope),) = jax.linear_transpose(pullback, outputs)((kept,))
+        product = hessian.product(functools.partial(smooth, inputs=inputs), x)
         step = lax.custom_linear_solve(
             lambda v: jnp.where(free, product(free * v), v),
             -(free * slope),
-            inverse,
+            _inverse(*lax.stop_gradient((x, inputs, found.units)), smooth, free),
             symmetric=True,
         )
-        trusted = jnp.where(found.success, 1, jnp.nan).astype(x.dtype)
-        step = trusted * (held + free * step)
-        change = trusted * jax.jvp(total, (x, inputs), (held, changes))[1]
-        constant = jnp.zeros((), jax.dtypes.float0), 0 * found.passes, jnp.zeros_like(x)
-        return found, Solution(step, change, *constant)
+        both = jnp.append(held + free * step, change)
+        every = sum(change.sum().real.astype(x.dtype) for change in changes.values())
+        both += _nan_unless(found.success, jnp.zeros_like(both) + every)
+        constant = np.zeros((), jax.dtypes.float0), 0 * found.passes, jnp.zeros_like(x)
+        return found, Solution(both[:-1], both[-1], *constant)
 
-    solved.defjvp(derivative)
+    solved.defjvp(derivative, symbolic_zeros=True)
     return solved
+
+
+def _nan_unless(success: jax.Array, change: jax.Array) -> jax.Array:
+    """Zero or NaN. In reverse, a fit that nothing depends on adds no NaN to the other fits'."""
+
+    def nan_unless(fine: jax.Array, like: jax.Array) -> jax.Array:
+        return jnp.where(fine, jnp.zeros_like(like), jnp.nan)
+
+    return lax.custom_linear_solve(
+        lambda v: v,
+        change,
+        solve=lambda _, v: nan_unless(success, v),
+        transpose_solve=lambda _, v: nan_unless(success | (v == 0), v),
+    )
 
 
 def _inverse(

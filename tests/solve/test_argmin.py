@@ -108,12 +108,34 @@ def test_a_fit_that_fails_spoils_no_other_and_has_no_derivative():
         fit = sls.argmin(logistic, START[:2], (x, y), (0.0,))
         return fit.params.sum(), fit
 
-    slopes, fits = jax.vmap(jax.grad(fit, has_aux=True), (None, 0))(x, labels)
+    slopes, fits = jax.jacrev(jax.vmap(fit, (None, 0)), has_aux=True)(x, labels)
     assert fits.success.tolist() == [True, False, False]
     assert np.isfinite(slopes[0]).all() and np.isnan(slopes[1:]).all()
     assert fits.passes[2] == 1 and fits.passes[1] < 5 * fits.passes[0]
     alone = sls.minimize(logistic, START[:2], (x, noisy), (0.0,))
     np.testing.assert_allclose(fits.params[0], alone.params, atol=1e-3)
+
+
+def test_a_failed_fit_has_no_derivative_even_where_its_slope_has_none():
+    def median(y):
+        return sls.argmin(lambda m, y: abs(m - y), 0.0, y).params
+
+    assert np.isnan(jax.grad(median)(jnp.array([1.0, 2.0, 7.0]))).all()
+
+
+def test_a_loss_with_only_a_custom_vjp_has_a_derivative():
+    exp = jax.custom_vjp(lambda x: jnp.exp(x))
+    exp.defvjp(lambda x: (exp(x), x), lambda x, cotangent: (cotangent * exp(x),))
+    slope = jax.jacfwd(lambda s: sls.argmin(lambda w: exp(w) - s * w, 0.0).params)(2.0)
+    assert slope == pytest.approx(1 / 2)
+
+
+def test_traced_constraints_that_make_no_sense_are_a_failure():
+    def fit(lower, l1):
+        return sls.argmin(lambda w: (w - 1) ** 2, 0.0, bounds=(lower, 0.5), l1=l1).success
+
+    found = jax.vmap(fit)(jnp.array([0.0, 3.0, 0.0]), jnp.array([0.1, 0.1, -1.0]))
+    assert found.tolist() == [True, False, False]
 
 
 def test_lax_map_and_shard_map():
