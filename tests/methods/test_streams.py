@@ -105,3 +105,28 @@ def test_a_loss_with_no_minimum_is_no_success():
 def test_a_start_that_is_never_finite_is_refused():
     with pytest.raises(ValueError, match="start is not finite"):
         sls.minimize(lambda x, noise: jnp.log(x @ x - 1 - noise[0] ** 2), np.zeros(3), normal)
+
+
+class Vast(sls.methods.Auto):
+    _vast = 2**10
+
+
+def test_a_vast_set_is_read_as_a_stream_until_the_budget_is_raised(tmp_path):
+    rows = np.random.default_rng(0).normal(size=(2**16, 3)).astype(np.float32)
+    best = rows.mean(0) + np.array([1, -2, 3])
+    options = {"data": rows, "method": Vast(), "checkpoint": tmp_path}
+    first = sls.minimize(distance, np.zeros(3), max_passes=1, **options)
+    assert first.passes <= 1 and first.history.gradient_size[-1] > len(rows) / 4
+    np.testing.assert_allclose(first.params, best, atol=0.02)
+    second = sls.minimize(distance, np.zeros(3), **options)
+    assert second.success
+    np.testing.assert_allclose(second.params, best, atol=1e-3)
+
+
+def test_a_vast_set_inside_jit():
+    rows = np.random.default_rng(0).normal(size=(2**12, 3)).astype(np.float32)
+    init, step = sls.solver(distance, method=Vast(), max_passes=2.5)
+    state, step = init(np.zeros(3), rows), jax.jit(step)
+    while not state.done:
+        state = step(state, rows)
+    np.testing.assert_allclose(state.params, rows.mean(0) + np.array([1, -2, 3]), atol=0.02)

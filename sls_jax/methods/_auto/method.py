@@ -16,7 +16,7 @@ from sls_jax._objective.chunks import Chunking
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Objective, Sample
 from sls_jax._stopping.certificate import Findings, Verdict, uses_matrix
-from sls_jax.methods._auto import stream, trial
+from sls_jax.methods._auto import stream, trial, vast
 from sls_jax.methods._auto.direction import Course
 from sls_jax.methods._auto.move import Memory, move
 from sls_jax.methods._auto.pool import Drawing
@@ -45,6 +45,7 @@ class Auto(Method):
     _pairs: ClassVar[int] = 16
     _accuracy: ClassVar[float] = 0.5  # the test's standard error, in units of δ²
     _subsample: ClassVar[bool] = True
+    _vast: ClassVar[int] = 2**20  # rows from which a small budget reads a set as a stream
 
     def __post_init__(self) -> None:
         require_between("memory_bytes", self.memory_bytes, 0)
@@ -69,7 +70,8 @@ class Auto(Method):
         wanted = next_size(objective, xp.int32(0 if self._subsample else objective.max_chunks))
         curvature = Curvature.empty(self._shape(objective), pairs, x)
         course = Course.start(x, curvature, Verdict.none(x, uses_matrix(objective)))
-        wanted, drawing = (wanted, None) if objective.finite else (xp.int32(1), Drawing.start(x))
+        drawing = Drawing.start(x) if objective.size >= self._vast else None
+        wanted = wanted if objective.finite else xp.int32(1)
         zero, no = xp.zeros((), x.dtype), xp.bool_(False)
         memory = Memory(Sampling.start(x, wanted), course, zero, no, drawing)
         return Iterate.start(x, transition.initial_state(trial.RULE, x.dtype, xp), memory)
@@ -99,4 +101,6 @@ class Auto(Method):
         self, objective: Objective, now: Iterate, key: Any, room: jax.Array, tol: jax.Array
     ) -> tuple[Iterate, Move]:
         setting = self._setting(objective, tol)
-        return (move if objective.finite else stream.move)(setting, now, room)
+        if not objective.finite:
+            return stream.move(setting, now, room)
+        return (move if now.memory.drawing is None else vast.move)(setting, now, room)

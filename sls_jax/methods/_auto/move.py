@@ -31,7 +31,7 @@ class Memory(NamedTuple):
     course: Course
     decrease: jax.Array  # of the loss, over the run
     retried: jax.Array  # whether Newton's method has had its turn from the start
-    drawing: Drawing | None  # for a stream
+    drawing: Drawing | None  # for a stream, or a set that may be read as one
 
 
 def move(setting: Setting, now: Iterate, room: jax.Array) -> tuple[Iterate, Move]:

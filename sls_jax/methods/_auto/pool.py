@@ -25,12 +25,13 @@ class Drawing(NamedTuple):
     ready: jax.Array  # whether the cheap model sees the tolerance met
     least: jax.Array  # draws that the pool needs for the next check
     held: jax.Array  # whether the next trial has the same draws, because one dwarfs the rest
+    active: jax.Array  # whether a finite set is being read as a stream
 
     @classmethod
     def start(cls, x: jax.Array) -> "Drawing":
         xp = namespace(x)
         zero, no = xp.zeros((), x.dtype), xp.bool_(False)
-        return cls(zero, zero, no, zero, no)
+        return cls(zero, zero, no, zero, no, no)
 
 
 def carried(

@@ -15,7 +15,7 @@ from sls_jax.methods._base import Iterate
 
 LEAST_EXAMPLES = 256  # fewer do not give a standard error that can be trusted
 _GROWTH = 4  # which halves the sampling error
-_SURVEY_BUDGET = 3  # passes. With fewer, the survey and the last growth would leave none to use
+SURVEY_BUDGET = 3  # passes. With fewer, the survey and the last growth would leave none to use
 
 
 class Estimate(NamedTuple):
@@ -66,8 +66,9 @@ class Sampling(NamedTuple):
 
     def wants_survey(self, objective: Objective, room: jax.Array) -> jax.Array:
         """One pass at the start gives the loss there, and each parameter's unit."""
-        partial = (self.chunks > 0) | (self.wanted < objective.max_chunks)
-        return ~self.origin.exact & partial & (room // _SURVEY_BUDGET >= objective.size)
+        unread = self.estimate.examples == 0
+        partial = (self.chunks > 0) | (unread & (self.wanted < objective.max_chunks))
+        return ~self.origin.exact & partial & (room // SURVEY_BUDGET >= objective.size)
 
     def next_sample(self, objective: Objective, surveying: jax.Array) -> Sample:
         """The whole set, the examples by which the sample grows, or the sample in hand."""

@@ -38,14 +38,14 @@ def move(setting: Setting, now: Iterate, room: jax.Array) -> tuple[Iterate, Move
 
     def trying() -> tuple[Iterate, Move]:
         over = now, Move.over_budget(now)
-        return cond(window > 0, lambda: _on_window(setting, now, window), lambda: over)
+        return cond(window > 0, lambda: on_window(setting, now, window), lambda: over)
 
     after, made = stream_checks.if_due(setting, now, room, trying)
     hopeless = after.search.skipped & (after.search.steps_without_move >= PATIENCE**2)
     return after, made._replace(status=select(hopeless, Status.NOT_FINITE.code, made.status))
 
 
-def _on_window(setting: Setting, now: Iterate, window: jax.Array) -> tuple[Iterate, Move]:
+def on_window(setting: Setting, now: Iterate, window: jax.Array) -> tuple[Iterate, Move]:
     """Before any draw is known, the step is a nudge, which is always taken."""
     objective, xp, (x, _, search, memory) = setting.objective, namespace(now.x), now
     known, face = memory.sampling.estimate, setting.face(now)
