@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import time
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from sls_jax._solve import solver
 from sls_jax._solve.plan import Inputs, Limits, Plan
 from sls_jax._solve.record import Run, entry
 from sls_jax._solve.state import Progress
+from sls_jax.methods._staged import Staged, awaits_examination
 
 MAX_BLOCK = 256
 _SMALL = 2**14  # parameters whose sketch crosses from an accelerator faster than XLA compiles
@@ -60,10 +61,11 @@ class HostDriver:
 
 @dataclasses.dataclass(frozen=True)
 class CompiledDriver:
-    """Runs the whole method on the devices."""
+    """Runs the method on the devices. A `host` examines its claims, which are slow to compile."""
 
     plan: Plan
     inputs: Inputs
+    host: HostDriver | None = None
 
     def start(self, params: PyTree) -> Progress:
         return self.plan.run(solver.start, self.inputs, params)
@@ -77,10 +79,18 @@ class CompiledDriver:
         return now.layout.unflatten(now.iterate.x)
 
     def extend(self, run: Run, trials: int) -> Run:
-        began = time.perf_counter()
-        after, records = self.plan.run(_block, self.inputs, run.progress, run.limits, trials)
-        count, reals, integers = placement.to_host(jax.block_until_ready(records))
-        return run.extended(after, reals[:count], integers[:count], time.perf_counter() - began)
+        began, now = time.perf_counter(), run.progress
+        block = _block if self.host is None else _block_up_to_claim
+        while True:
+            now, records = self.plan.run(block, self.inputs, now, run.limits, trials)
+            claims, count, reals, integers = placement.to_host(jax.block_until_ready(records))
+            if self.host is None or count or not claims:
+                seconds = time.perf_counter() - began
+                return run.extended(now, reals[:count], integers[:count], seconds)
+            with np.errstate(all="ignore"):
+                after, _ = self.plan.move(self.host.objective, placement.to_host(now), run.limits)
+            after = jax.tree.map(lambda new, old: np.asarray(new, old.dtype), after, now)
+            now = placement.place_like(after, now)
 
 
 Driver = HostDriver | CompiledDriver
@@ -89,8 +99,10 @@ Driver = HostDriver | CompiledDriver
 def driver_for(plan: Plan, inputs: Inputs) -> Driver:
     local = jax.process_count() == 1 and plan.layout.sharding is None
     cheap = jax.default_backend() == "cpu" or plan.layout.size <= _SMALL
-    on_host = plan.method._runs_on_host and local and cheap
-    return (HostDriver if on_host else CompiledDriver)(plan, inputs)
+    host = HostDriver(plan, inputs) if local and cheap else None
+    if host and plan.method._runs_on_host:
+        return host
+    return CompiledDriver(plan, inputs, host if isinstance(plan.method, Staged) else None)
 
 
 def _rebuilt(plan: Plan, inputs: Inputs, stored: Progress) -> Progress:
@@ -98,19 +110,28 @@ def _rebuilt(plan: Plan, inputs: Inputs, stored: Progress) -> Progress:
 
 
 def _block(
-    plan: Plan, inputs: Inputs, now: Progress, limits: Limits, trials: jax.Array
+    plan: Plan, inputs: Inputs, now: Progress, limits: Limits, trials: jax.Array, whole: bool = True
 ) -> tuple[Progress, PyTree]:
+    """The records say first whether the block has ended early, for a claim."""
     objective, layout = plan.objective(inputs), plan.layout
+    make = None if whole else cast(Staged, plan.method)._search
+
+    def unfinished(carry: tuple[Any, ...]) -> jax.Array:
+        return ~carry[0].done & (carry[1] < trials)
+
+    def going(carry: tuple[Any, ...]) -> jax.Array:
+        return unfinished(carry) & (whole or ~awaits_examination(carry[0].iterate))
 
     def record(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         now, count, reals, integers = carry
-        now, tried = plan.move(objective, now, limits)
+        now, tried = plan.move(objective, now, limits, make)
         now = placement.split_vectors(now, layout.size, layout.sharding)
         numbers, counts = entry(now)
         return now, count + tried, reals.at[count].set(numbers), integers.at[count].set(counts)
 
     empty = jnp.zeros((MAX_BLOCK, 4), layout.dtype), jnp.zeros((MAX_BLOCK, 5), jnp.int32)
-    now, *records = lax.while_loop(
-        lambda carry: ~carry[0].done & (carry[1] < trials), record, (now, jnp.int32(0), *empty)
-    )
-    return now, records
+    end = lax.while_loop(going, record, (now, jnp.int32(0), *empty))
+    return end[0], (unfinished(end), *end[1:])
+
+
+_block_up_to_claim = functools.partial(_block, whole=False)

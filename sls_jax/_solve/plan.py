@@ -147,16 +147,16 @@ class Plan:
         return stored.replace(iterate=iterate, memory_tag=self.method._memory_tag)
 
     def move(
-        self, objective: Objective, now: Progress, limits: Limits
+        self, objective: Objective, now: Progress, limits: Limits, make: Any = None
     ) -> tuple[Progress, jax.Array]:
-        """Also says whether the move was a trial."""
+        """Also says whether the move was a trial. `make` stands in for the method's `_move`."""
         xp, unit, key = namespace(now.iterate.x), now.unit, None
         units, remainder = limits.budget - now.spent
         room = xp.where(units < _MAX_INT // unit, units * unit + remainder, _MAX_INT - unit)
         if not objective.on_host:
             # A stream's fixed order uses the complement of the seed, so these keys stay apart.
             key = as_key(now.seed + jnp.stack([now.moves, 1]).astype(jnp.uint32))
-        iterate, made = self.method._move(objective, now.iterate, key, room, limits.tol)
+        iterate, made = (make or self.method._move)(objective, now.iterate, key, room, limits.tol)
 
         remainder = now.spent[1] + made.cost
         after = now.replace(

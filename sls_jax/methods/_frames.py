@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from sls_jax._core.backend import namespace
 from sls_jax._curvature import sketch
 from sls_jax._curvature.krylov import Preconditioning
 from sls_jax._curvature.preconditioner import Shape
@@ -102,7 +103,7 @@ class Plain(NamedTuple):
         return self, Point(x, found.mean[0], found.mean[1:]), jnp.sqrt(found.variance[1:])
 
     def preconditioning(self, spread: jax.Array) -> Preconditioning:
-        units = jnp.where(spread > 0, spread, 1)
+        units = namespace(spread).where(spread > 0, spread, 1)
         return Preconditioning(lambda vector: vector / units / units, units)
 
 
@@ -133,12 +134,13 @@ class Whitened:
             Curvature.empty(shape, min(_PAIRS, shape.rows), x), *counts, *places, empty, shape
         )
 
-    @jax.jit
-    def solve(self, vector: jax.Array) -> jax.Array:
+    def _solve(self, vector: jax.Array) -> jax.Array:
         def initial(vector: jax.Array) -> jax.Array:
             return self.model.preconditioner.solve(self.shape, vector) / self.scale
 
         return -self.model.pairs.direction(vector, initial)
+
+    solve = jax.jit(_solve)  # so that its many uses in a trial are traced once
 
     def estimate(self, objective: Objective, x: jax.Array, sample: Sample) -> Buckets:
         slots = max(1, min(_BUCKETS, self.shape.rows) // objective.chunking.groups)
@@ -169,7 +171,7 @@ class Whitened:
 
     def preconditioning(self, spread: jax.Array) -> Preconditioning:
         inner = self.model.preconditioner
-        return Preconditioning(self.solve, inner.unit * jnp.sqrt(inner.diagonal))
+        return Preconditioning(self._solve, inner.unit * namespace(spread).sqrt(inner.diagonal))
 
     @property
     def due(self) -> jax.Array:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from sls_jax._core import transition, trees
-from sls_jax._core.backend import norm
+from sls_jax._core.backend import cond, namespace, norm
 from sls_jax._core.result import Status
 from sls_jax._core.transition import LinesearchState, Rule
 from sls_jax._curvature import hessian, sizes
@@ -130,21 +130,29 @@ class Staged(Method):
     def _move(
         self, objective: Objective, now: Iterate, key: jax.Array, room: jax.Array, tol: jax.Array
     ) -> tuple[Iterate, Move]:
-        memory, claimed = now.memory, now.memory.claim.chunks > 0
+        with jax.default_matmul_precision("highest"):
+            return cond(
+                awaits_examination(now),
+                lambda: _examine(objective, now, room, tol),
+                lambda: self._search(objective, now, key, room, tol),
+            )
+
+    def _search(
+        self, objective: Objective, now: Iterate, key: jax.Array, room: jax.Array, tol: jax.Array
+    ) -> tuple[Iterate, Move]:
+        """Any move but an examination. Unlike that, these run only in a trace."""
+        memory = now.memory
         next_work = [
-            claimed & jnp.all(memory.claim.at.x == now.x),
-            claimed | memory.wants_anchor | _renewal_due(now),
+            (memory.claim.chunks > 0) | memory.wants_anchor | _renewal_due(now),
             memory.curvature == 0,
             True,
         ]
         branches = [
-            lambda: _examine(objective, now, room, tol),
             lambda: self._survey(objective, now, room),
             lambda: self._calibrate(objective, now, key, room),
             lambda: self._work(objective, now, key, room, tol),
         ]
-        with jax.default_matmul_precision("highest"):
-            after, move = lax.switch(jnp.argmax(jnp.array(next_work)), branches)
+        after, move = lax.switch(jnp.argmax(jnp.array(next_work)), branches)
         return either(move.status == Status.BUDGET.code, now, after), move
 
     def _work(
@@ -222,7 +230,12 @@ class Staged(Method):
 
 def either(condition: jax.Array, chosen: Tree, otherwise: Tree) -> Tree:
     """As `trees.select`, which would compile a kernel for each of a memory's many leaves."""
-    return lax.cond(condition, lambda: chosen, lambda: otherwise)
+    return cond(condition, lambda: chosen, lambda: otherwise)
+
+
+def awaits_examination(now: Iterate) -> jax.Array:
+    claim = now.memory.claim
+    return (claim.chunks > 0) & (claim.at.x == now.x).all()
 
 
 def observe(
@@ -274,19 +287,19 @@ def _examine(
 ) -> tuple[Iterate, Move]:
     """The certificate's step is only looked at: the iterate does not take it."""
     frame, claim, monitor = now.memory.frame, now.memory.claim, now.memory.monitor
-    size = objective.examples(claim.chunks)
+    xp, size = namespace(now.x), objective.examples(claim.chunks)
     affordable = room // size >= certificate.least_passes(objective)
-    sample = Sample(0, affordable * claim.chunks)
+    chunks = affordable * claim.chunks
 
     def evaluate(point: jax.Array) -> tuple[jax.Array, jax.Array]:
-        mean = estimates.value_and_gradient(objective, point, sample).mean
+        mean = objective.call(_value_and_gradient, point, chunks)
         return mean[0], mean[1:]
 
     verdict = certificate.certify(
-        Landscape.of(objective, sample, evaluate),
+        Landscape.of(objective, Sample(0, chunks), evaluate),
         claim.at,
         Tolerance.at(tol, claim.at.value, monitor.decrease),
-        jnp.minimum(room // size, certificate.allowance(objective, claim.passes)),
+        xp.minimum(room // size, certificate.allowance(objective, claim.passes)),
         None
         if certificate.uses_matrix(objective)
         else lambda _: frame.preconditioning(claim.at.spread),
@@ -294,17 +307,22 @@ def _examine(
     passed = verdict.status == Status.CONVERGED.code
     # The wait keeps examinations to less than half of the work, and to few in all.
     claim = Claim(
-        chunks=jnp.int32(0),
-        at=claim.at._replace(x=jnp.full_like(now.x, jnp.nan)),
-        not_before=monitor.steps + ~passed * jnp.maximum(verdict.passes, monitor.steps // 4),
+        chunks=xp.int32(0),
+        at=claim.at._replace(x=xp.full_like(now.x, jnp.nan)),
+        not_before=monitor.steps + ~passed * xp.maximum(verdict.passes, monitor.steps // 4),
         passes=verdict.passes,
-        cause=jnp.where(passed, Status.STALLED.code, verdict.status),
+        cause=xp.where(passed, Status.STALLED.code, verdict.status),
         findings=verdict.findings,
     )
-    value = jnp.where(passed, claim.at.value, now.value)
+    value = xp.where(passed, claim.at.value, now.value)
     ends = (Status.BUDGET, ~affordable), (Status.CONVERGED, passed)
     move = _between_trials(now, affordable * verdict.passes * size, *ends)
-    return now._replace(value=value, memory=now.memory._replace(claim=claim)), move
+    after = now._replace(value=value, memory=now.memory._replace(claim=claim))
+    return either(affordable, after, now), move
+
+
+def _value_and_gradient(objective: Objective, x: jax.Array, chunks: jax.Array) -> jax.Array:
+    return estimates.value_and_gradient(objective, x, Sample(0, chunks)).mean
 
 
 def _between_trials(now: Iterate, cost: jax.Array, *statuses: tuple[Status, jax.Array]) -> Move:
