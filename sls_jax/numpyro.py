@@ -123,7 +123,7 @@ def _widths(svi: Any, start: PyTree, args: Any, kwargs: Any) -> tuple[bool, ...]
 
     twice = jax.jit(jax.vmap(jax.grad(effect), (None, 0)))
     effects = jax.device_get(twice(start, jax.random.split(jax.random.key(0))))
-    return tuple(not np.allclose(*pair, rtol=1e-2) for pair in jax.tree.leaves(effects))
+    return tuple(not np.allclose(pair[0], pair[1], rtol=1e-2) for pair in jax.tree.leaves(effects))
 
 
 def _check_sites(function: Callable, in_guide: bool, elbo: Any, args: Any, kwargs: Any) -> None:

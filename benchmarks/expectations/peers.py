@@ -7,7 +7,7 @@ import optax
 import scipy.optimize
 from jax.flatten_util import ravel_pytree
 
-RATES = np.float32([1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1, 3])
+RATES = np.float32([1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1, 3, 10, 30])
 
 
 def adam(problem, steps):

@@ -57,6 +57,15 @@ def test_a_start_at_the_optimum_ends():
     np.testing.assert_allclose(result.params, [1, -2, 3], atol=0.05)
 
 
+def test_a_minimum_of_zero_ends():
+    def loss(x, noise):
+        return distance(x, noise) - 3
+
+    result = sls.minimize(loss, np.zeros(3), normal, tol=1e-2, max_samples=1e6)
+    assert result.success
+    np.testing.assert_allclose(result.params, [1, -2, 3], atol=0.05)
+
+
 def test_bounds_and_l1():
     result = sls.minimize(distance, np.zeros(3), normal, bounds=(None, 1.5), l1=2.5, tol=1e-3)
     assert result.success and result.params[0] == 0 and result.params[2] == 1.5

@@ -38,10 +38,7 @@ class Setting(NamedTuple):
         if self.absolute:
             exact, gap, least = exact._replace(tol=self.tol / exact.size), self.tol, self.tol / 100
         else:
-            # Noise gives the loss a unit. Neither a constant nor a start at the optimum is one.
-            error = xp.fmax(now.memory.drawing.error, now.memory.drawing.measured)
-            scale = xp.minimum(abs(now.value), now.memory.decrease)
-            gap = self.tol * xp.clip(scale, error / len(now.x) / _LEEWAY, _LEEWAY * error)
+            gap = self.tol * _scale_in_noise(now)
         return exact._replace(gap=xp.where(estimate.noiseless, least, xp.maximum(gap, least)))
 
     def longest(self, x: jax.Array) -> jax.Array:
@@ -64,6 +61,22 @@ class Setting(NamedTuple):
     def face(self, now: Iterate) -> Face | None:
         constraints, gradient = self.objective.constraints, now.memory.sampling.estimate.gradient
         return None if constraints is None else constraints.face(now.x, gradient)
+
+
+def _scale_in_noise(now: Iterate) -> jax.Array:
+    """The smaller of |f| and the decrease, with the noise as a unit where they offer none.
+
+    A constant in the loss must not loosen the tolerance, nor a start at the optimum make it zero.
+    """
+    xp, known, (error, measured, *_) = (
+        namespace(now.x),
+        now.memory.sampling.estimate,
+        now.memory.drawing,
+    )
+    sizes = xp.stack([abs(now.value), now.memory.decrease])
+    noise = xp.stack([known.value_spread / xp.sqrt(known.examples), 2 * error / known.examples])
+    sizes = xp.where(sizes > 3 * noise, sizes, xp.maximum(sizes, error / len(now.x) / _LEEWAY))
+    return xp.minimum(sizes.min(), _LEEWAY * xp.fmax(error, measured))
 
 
 def slack(now: Iterate, halted: jax.Array | bool = False) -> jax.Array:

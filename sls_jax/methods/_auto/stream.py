@@ -42,7 +42,8 @@ def move(setting: Setting, now: Iterate, room: jax.Array) -> tuple[Iterate, Move
 
     after, made = stream_checks.if_due(setting, now, room, trying)
     hopeless = after.search.skipped & (after.search.steps_without_move >= PATIENCE**2)
-    return after, made._replace(status=select(hopeless, Status.NOT_FINITE.code, made.status))
+    status = namespace(now.x).where(hopeless, Status.NOT_FINITE.code, made.status)
+    return after, made._replace(status=status)
 
 
 def on_window(setting: Setting, now: Iterate, window: jax.Array) -> tuple[Iterate, Move]:

@@ -10,10 +10,10 @@ from sls_jax._core.result import Status
 from sls_jax._curvature.preconditioner import Preconditioner
 from sls_jax._curvature.quasi_newton import Curvature
 from sls_jax._curvature.sketch import Sketch
+from sls_jax._objective.constraints import Face
 from sls_jax._objective.mean_loss import Sample
 from sls_jax._stopping import certificate, sampled
 from sls_jax._stopping.certificate import Findings
-from sls_jax._stopping.site import Landscape
 from sls_jax.methods._auto import pool
 from sls_jax.methods._auto.examination import examined
 from sls_jax.methods._auto.pool import changed
@@ -64,7 +64,11 @@ def _checked(
         decrease = xp.fmin(memory.decrease, origin.value - here.value)
         after = changed(now._replace(value=value), decrease=decrease)
         allowed = setting.tolerance(after).gap
-        face = Landscape.of(objective, sample, None).face(x, known.gradient)  # type: ignore[arg-type]
+        real, unbounded = xp.arange(len(x)) < sum(objective.layout.sizes), xp.full_like(x, np.inf)
+        face = Face(-unbounded, unbounded, known.gradient, real)
+        if objective.constraints is not None:
+            face = objective.constraints.face(x, known.gradient)
+            face = face._replace(free=face.free & real)
         # The model's units may date from a point with far larger gradients. It is then blind to
         # these parameters, so one whose slope stands clear of its noise gets today's unit too.
         steep = face.free & (abs(face.gradient) * xp.sqrt(known.examples) > _CLEAR * found.spread())
@@ -77,6 +81,7 @@ def _checked(
             *(x, here, face, known.examples, allowed, setting.longest(x), (room - new) // some - 2),
         )
         step, turn, passed = verdict.step, verdict.turn, verdict.passed
+        error = xp.nan_to_num(verdict.error, posinf=0)
         felt = course.curvature.preconditioner.peak > 0
         inert = passed & face.free & (found.spread() == 0) & (found.gradient == 0)
         findings = Findings(x != x, inert & felt, inert & ~felt)
@@ -94,9 +99,9 @@ def _checked(
                 verdict=course.verdict._replace(findings=findings),
             ),
             estimate=known._replace(gradient=known.gradient + passed * turn),
-            measured=xp.nan_to_num(verdict.error, posinf=0),
+            measured=error,
         )
-        needed = sampled.MARGIN * verdict.error / setting.tolerance(after).gap / 2
+        needed = sampled.MARGIN * error / setting.tolerance(after).gap / 2
         after = changed(after, least=xp.fmax(1.25 * known.examples, needed))
         return after, status, verdict.sweeps + 2
 
