@@ -21,10 +21,13 @@ from sls_jax._training.averaging import AverageState, eval_params
 from sls_jax._training.check_step import check_step
 from sls_jax._training.diagnose import Diagnosis, diagnose
 from sls_jax._training.make_step import StepInfo, make_step
-from sls_jax._training.rates import RateState
+from sls_jax._training.nnx import nnx_step
+from sls_jax._training.progress import ProgressState
+from sls_jax._training.rates import PaceState
 from sls_jax._training.soap import SoapState, scale_by_soap
 from sls_jax._training.stochastic import StochasticLinesearchState, stochastic_linesearch
 from sls_jax._training.transformation import linesearch_state, scale_by_stochastic_linesearch
+from sls_jax._training.upgrade import RateState, upgraded
 
 __all__ = [
     "AccumulatingLinesearchState",
@@ -36,6 +39,8 @@ __all__ = [
     "Fit",
     "History",
     "LinesearchState",
+    "PaceState",
+    "ProgressState",
     "RateState",
     "Result",
     "SoapState",
@@ -56,6 +61,7 @@ __all__ = [
     "methods",
     "metrics",
     "minimize",
+    "nnx_step",
     "problems",
     "scale_by_soap",
     "scale_by_stochastic_linesearch",
@@ -63,6 +69,7 @@ __all__ = [
     "solver",
     "stochastic_linesearch",
     "theory",
+    "upgraded",
 ]
 
 _stored_names.register(__name__, methods.__name__, theory.__name__)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from sls_jax._core import trees
@@ -16,12 +17,12 @@ _FIELDS = ("accepted", "reliable", "skipped", "steps_without_move", "num_trials"
 _OPTIMIZERS: Any = AdamLinesearchState, AccumulatingLinesearchState, LinesearchState
 
 
-def metrics(state: PyTree, prefix: str = "") -> dict[str, float]:
-    """The scalars of a state, as Python floats by name. Call it outside `jit`.
+def metrics(state: PyTree, prefix: str = "", *, each_rate: bool = False) -> dict[str, Any]:
+    """The scalars of a state by name: Python floats, or arrays inside `jit`.
 
     Every state gives `alpha`, `delta`, `accepted`, `reliable`, `skipped`, `steps_without_move`,
     `num_trials` and `num_skipped`. `adam_linesearch` and `soap_linesearch` add `rate`, the median
-    learning rate of the arrays, and `accumulating_linesearch` adds `batches_wanted`. A solver's
+    rate of the arrays that move, and `accumulating_linesearch` adds `batches_wanted`. A solver's
     state adds `value`, `grad_norm`, `gradient_size`, `function_size`,
     `samples` and, unless it reads a stream, `passes`.
 
@@ -30,6 +31,7 @@ def metrics(state: PyTree, prefix: str = "") -> dict[str, float]:
             several line searches, keys start with a number: `1/alpha`. With axes from `vmap` or
             `pmap`, they end in an index: `alpha/1`.
         prefix: Put before every key.
+        each_rate: Add each array's rate under its path, such as `rate/encoder/kernel`.
 
     Examples:
         >>> import jax.numpy as jnp, sls_jax as sls
@@ -37,16 +39,17 @@ def metrics(state: PyTree, prefix: str = "") -> dict[str, float]:
         >>> sls.metrics(state, "search/")["search/alpha"]
         1.0
     """
-    searches, flat = by_search(state), {}
+    searches, flat = by_search(state, each_rate), {}
     for number, arrays in enumerate(searches):
         start = f"{prefix}{number}/" if len(searches) > 1 else prefix
         for name, array in arrays.items():
-            for index, entry in np.ndenumerate(array):
-                flat["/".join([start + name, *map(str, index)])] = float(entry)
+            for index in np.ndindex(jnp.shape(array)):
+                entry, key = array[index], "/".join([start + name, *map(str, index)])
+                flat[key] = jnp.asarray(entry, float) if _is_traced(entry) else float(entry)
     return flat
 
 
-def by_search(state: PyTree) -> list[dict[str, np.ndarray]]:
+def by_search(state: PyTree, each_rate: bool = False) -> list[dict[str, Any]]:
     """What there is to log of each line search, with any leading axes that the state has."""
     is_solver = isinstance(state, SolverState)
     searches = [state.linesearch] if is_solver else trees.find(state, LinesearchState)
@@ -55,29 +58,41 @@ def by_search(state: PyTree) -> list[dict[str, np.ndarray]]:
             f"There is no line search in this {type(state).__name__}. Pass the state of an "
             "optimizer that contains one, or of a solver."
         )
-    if isinstance(jax.tree.leaves(searches)[0], jax.core.Tracer):
-        raise TypeError(
-            "A state is read on the host. Return sls.linesearch_state(opt_state) from the compiled "
-            "function, and pass that."
-        )
     if is_solver:
         return [_of_search(state.linesearch) | _of_solver(state)]
-    return [_of_optimizer(found) for found in trees.find(state, _OPTIMIZERS)]
+    return [_of_optimizer(found, each_rate) for found in trees.find(state, _OPTIMIZERS)]
+
+
+def _is_traced(array: Any) -> bool:
+    return isinstance(array, jax.core.Tracer)
+
+
+def _arrays(tree: PyTree) -> list[Any]:
+    """Without flax nnx's boxes, and on the host unless they are traced."""
+    return [x if _is_traced(x) else np.asarray(x) for x in jax.device_get(jax.tree.leaves(tree))]
 
 
 def _of_search(search: LinesearchState) -> dict[str, Any]:
-    search = LinesearchState(*jax.device_get(jax.tree.leaves(search)))  # without flax nnx's boxes
-    return {name: np.asarray(getattr(search, name)) for name in ("alpha", "delta", *_FIELDS)}
+    search = LinesearchState(*_arrays(search))
+    return {name: getattr(search, name) for name in ("alpha", "delta", *_FIELDS)}
 
 
-def _of_optimizer(state: Any) -> dict[str, Any]:
-    if isinstance(state, AdamLinesearchState):
-        rates = np.asarray(jax.tree.leaves(state.pace.rates)[0])
-        return _of_search(state.linesearch) | {"rate": np.median(rates, axis=-1)}
+def _of_optimizer(state: Any, each_rate: bool) -> dict[str, Any]:
+    if isinstance(state, LinesearchState):
+        return _of_search(state)
+    found = _of_search(state.linesearch)
     if isinstance(state, AccumulatingLinesearchState):
-        wanted = np.asarray(jax.tree.leaves(state.batches_wanted)[0])
-        return _of_search(state.linesearch) | {"batches_wanted": wanted}
-    return _of_search(state)
+        return found | {"batches_wanted": _arrays(state.batches_wanted)[0]}
+    (rates,) = _arrays(state.pace.rates)
+    xp = jnp if _is_traced(rates) else np
+    counted = (rates > 0) | ~xp.any(rates > 0, axis=-1, keepdims=True)
+    found["rate"] = xp.nanmedian(xp.where(counted, rates, np.nan), axis=-1)
+    if each_rate:
+        for index, (path, _) in enumerate(jax.tree.leaves_with_path(state.momentum[0].trace)):
+            keys = (key for key in path if key != jax.tree_util.GetAttrKey("value"))
+            name = jax.tree_util.keystr(("rate", *keys), simple=True, separator="/")
+            found[name] = rates[..., index]
+    return found
 
 
 def _of_solver(state: SolverState) -> dict[str, Any]:

@@ -13,7 +13,7 @@ _MOVED = {
     "_diagnosis": ("_training.diagnose", "Diagnosis"),
     "_flatten": ("_objective.flatten", "Layout"),
     "_optimizers": ("_training.stochastic", "StochasticLinesearchState"),
-    "_rates": ("_training.rates", "RateState"),
+    "_rates": ("_training.upgrade", "RateState"),
     "_result": ("_core.result", "History Result Status"),
     "_solver": ("_solve.state", "SolverState"),
     "_step": ("_training.make_step", "StepInfo"),

@@ -83,8 +83,7 @@ def test_metrics_stay_flat_for_several_searches_and_for_vmap():
     assert sls.metrics(jax.vmap(start)(jnp.array([1.0, 4.0])))["alpha/1"] == 4
     with pytest.raises(ValueError, match="no line search"):
         sls.metrics(optax.adam(1.0).init(jnp.ones(2)))
-    with pytest.raises(TypeError, match="on the host"):
-        jax.jit(sls.metrics)(start(1.0))
+    assert jax.jit(sls.metrics)(start(0.5)) == sls.metrics(start(0.5))
 
 
 def test_a_result_and_its_log_draw_the_same_five_panels(fitted):

@@ -11,15 +11,19 @@ from benchmarks.training.held_out import HELD_OUT
 from benchmarks.training.moving_targets import CartPole, fashion_vae
 from benchmarks.training.pretrained import PRETRAINED
 from benchmarks.training.results import Results
+from benchmarks.training.varied import CHOSEN_ON, OTHERS
 from benchmarks.training.workloads import WORKLOADS
 
-EVERY_WORKLOAD = WORKLOADS | HELD_OUT | PRETRAINED
+EVERY_WORKLOAD = WORKLOADS | HELD_OUT | PRETRAINED | CHOSEN_ON | OTHERS
 EVERY_WORKLOAD |= {"fashion_vae": fashion_vae, "cartpole_dqn": lambda folder: CartPole()}
 BOTH = ["adam_linesearch", "soap_linesearch"]
+VARIANTS = [*BOTH, "unmeasured", "misled@30", "misled@0.033"]
 # Each table's workloads and optimizers.
 TABLES = {
-    "quality": (WORKLOADS, ["NAdam", "adam_linesearch", "adam_linesearch()", "adam, no search"]),
-    "matrix": (WORKLOADS, ["Muon", "SOAP", BOTH[1], "soap_linesearch@0.5", "soap, no search"]),
+    "quality": (WORKLOADS, ["NAdam", "adam_linesearch", "adam_linesearch()"]),
+    "matrix": (WORKLOADS, ["Muon", BOTH[1]]),
+    "varied": (OTHERS, VARIANTS),
+    "varied-chosen": (CHOSEN_ON, VARIANTS),
     "untuned": (WORKLOADS, list(UNTUNED)),
     "held-out": (HELD_OUT, BOTH),
     "fine-tuning": (PRETRAINED, BOTH[:1]),

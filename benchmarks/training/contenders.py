@@ -1,13 +1,13 @@
 """The optimizers that are compared. The setting of a tuned one is its peak rate."""
 
-import jax
-import jax.numpy as jnp
+from unittest import mock
+
 import optax
 from optax import contrib
 
 import sls_jax as sls
 from benchmarks.training.loop import Contender
-from sls_jax._training import gradients, rates
+from sls_jax._training import progress, rates
 
 FIRST_ALPHA = 1e-4  # the default, passed as the setting so that other values need no compilation
 
@@ -18,7 +18,7 @@ def warmup_cosine(steps, rate):
 
 
 def our_schedule(steps, rate):
-    return lambda count: rate * rates.schedule(count + 1.0, steps)[1]
+    return lambda count: rate * rates.schedule(count + 1.0, steps)
 
 
 def _with_our_momentum(preconditioner, steps, rate):
@@ -27,23 +27,20 @@ def _with_our_momentum(preconditioner, steps, rate):
     return optax.chain(preconditioner, *momentum, optax.sgd(our_schedule(steps, rate)))
 
 
-def _without_search(preconditioner, steps):
-    """Each array moves at its reference rate, which follows from its size alone."""
+def _altered(opt, module, name, value):
+    """`opt`, with one of its insides replaced while `update` is traced."""
+    return opt._replace(update=mock.patch.object(module, name, value)(opt.update))
 
-    def init(params):
-        return jnp.zeros(()), rates.initial_state(params)
 
-    def update(updates, state, params):
-        count, pace = state
-        sizes = rates.grown(pace, rates.mean_squares(params))
-        peaks = rates.reference(sizes, steps)
-        walked = pace.walked + our_schedule(steps, peaks)(count) ** 2
-        leaves, structure = jax.tree.flatten(updates)
-        updates = structure.unflatten([peaks[i] * leaf for i, leaf in enumerate(leaves)])
-        return updates, (count + 1, pace._replace(sizes=sizes, walked=walked))
+def _unmeasured(steps, _):
+    """α stays where the first trials and the sizes put it."""
+    return _altered(sls.adam_linesearch(steps), progress, "_SPEED", 0.0)
 
-    by_size = optax.GradientTransformation(init, update)
-    return optax.chain(_with_our_momentum(preconditioner, steps, 1.0), by_size)
+
+def _misled(steps, factor):
+    """The measurement begins from an α that is wrong by `factor`."""
+    first = rates.first_alpha
+    return _altered(sls.adam_linesearch(steps), rates, "first_alpha", lambda *a: factor * first(*a))
 
 
 def _muon(steps, rate):
@@ -66,10 +63,8 @@ OURS = {
     "soap_linesearch": Contender(lambda steps, a: sls.soap_linesearch(steps, init_alpha=a)),
     "adam_linesearch()": Contender(lambda _, a: sls.adam_linesearch(init_alpha=a), sls.eval_params),
     "soap_linesearch()": Contender(lambda _, a: sls.soap_linesearch(init_alpha=a), sls.eval_params),
-    "adam, no search": Contender(
-        lambda steps, _: _without_search(gradients.rms_preconditioner(0.99), steps)
-    ),
-    "soap, no search": Contender(lambda steps, _: _without_search(sls.scale_by_soap(), steps)),
+    "unmeasured": Contender(_unmeasured),
+    "misled": Contender(_misled),
 }
 UNTUNED = {
     # Prodigy gives NaN under a schedule that starts at zero.

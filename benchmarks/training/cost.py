@@ -46,7 +46,7 @@ def measure(workload, names, untimed: int, block: int, blocks: int) -> dict[str,
 
 
 def step_cost(all_results, columns, batch_size: int | None, early: bool) -> None:
-    """Of steps 65 to 224. If `early`, of steps 2 to 9, each of which has a trial."""
+    """Of steps 65 to 224. If `early`, of steps 2 to 9, each of which has an Armijo trial."""
     print_header("Workload", "Optimizer", "ms a step", "Against Adam", "Copies", "MB of a step")
     for name, results in all_results:
         workload = results.workload._replace(batch_size=batch_size or results.workload.batch_size)
@@ -60,8 +60,8 @@ def time_to_target(all_results, optimizer: str, seeds: int) -> None:
     """The shortest of a few planned runs that reaches tuned Adam's loss, times its step's cost."""
     print_header("Workload", "Share of the steps", "Step against Adam's", "Seconds", "Adam's")
     for name, results in all_results:
-        target = results.mean("Adam", results.best_rate("Adam"), seeds)
-        losses = ((f, results.mean(optimizer, FIRST_ALPHA, seeds, fraction=f)) for f in FRACTIONS)
+        target = results.median("Adam", results.best_rate("Adam"), seeds)
+        losses = ((f, results.median(optimizer, FIRST_ALPHA, seeds, fraction=f)) for f in FRACTIONS)
         share = next((fraction for fraction, loss in losses if loss <= target), None)
         found = measure(results.workload, ["Adam", optimizer], 64, 20, 8)
         adam, ours = (results.workload.steps * seconds for seconds, *_ in found.values())

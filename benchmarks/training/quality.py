@@ -29,10 +29,10 @@ def _geometric_means(rows) -> list[float]:
 
 
 def _loss(results, column: str, seeds: int) -> float:
-    """`column` is the name of a contender, and may end in a share of the steps, such as `@0.5`."""
-    name, _, fraction = column.partition("@")
-    setting = results.best_rate(name) if name in TUNED else FIRST_ALPHA
-    return results.mean(name, setting, seeds, fraction=float(fraction or 1))
+    """`column` is the name of a contender, and may end in its setting, as `misled@30` does."""
+    name, _, setting = column.partition("@")
+    setting = setting or (results.best_rate(name) if name in TUNED else FIRST_ALPHA)
+    return results.median(name, float(setting), seeds)
 
 
 def against_adam(all_results, columns, seeds: int) -> None:
@@ -43,6 +43,8 @@ def against_adam(all_results, columns, seeds: int) -> None:
         rows.append([_loss(results, column, seeds) / tuned for column in columns])
         print_row(name, f"{tuned:.4g} ({results.best_rate('Adam'):g})", *rows[-1])
     print_row("geometric mean", "", *_geometric_means(rows))
+    print_row("median", "", *map(statistics.median, zip(*rows, strict=True)))
+    print_row("worst", "", *map(max, zip(*rows, strict=True)))
 
 
 def returns(results, columns, seeds: int) -> None:
@@ -61,7 +63,7 @@ def under_abuse(all_results, optimizer: str, seeds: int) -> None:
     rows = []
     for name, results in all_results:
         plain, *abused = (
-            results.mean(optimizer, seeds=seeds, **{"setting": FIRST_ALPHA} | abuse)
+            results.median(optimizer, seeds=seeds, **{"setting": FIRST_ALPHA} | abuse)
             for abuse in [{}, *ABUSES.values()]
         )
         rows.append([loss / plain for loss in abused])

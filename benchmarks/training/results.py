@@ -34,15 +34,15 @@ class Results:
                 self.path.write_text(json.dumps(self.losses, indent=1))
         return self.losses[key]
 
-    def mean(self, name: str, setting: float, seeds: int, **changes) -> float:
-        return statistics.mean(self.loss(name, setting, seed, **changes) for seed in range(seeds))
+    def median(self, name: str, setting: float, seeds: int, **changes) -> float:
+        return statistics.median(self.loss(name, setting, seed, **changes) for seed in range(seeds))
 
     def best_rate(self, name: str, seeds: int = 1) -> float:
         """Widens the sweep until the best rate lies between two worse ones."""
         best = RATES.index(self.workload.first_rate)
         while True:
             near = range(max(best - 1, 0), min(best + 2, len(RATES)))
-            loss, leader = min((self.mean(name, RATES[index], seeds), index) for index in near)
-            if loss >= self.mean(name, RATES[best], seeds) and (math.isfinite(loss) or best == 0):
+            loss, leader = min((self.median(name, RATES[index], seeds), index) for index in near)
+            if loss >= self.median(name, RATES[best], seeds) and (math.isfinite(loss) or best == 0):
                 return RATES[best]
             best = leader

@@ -110,9 +110,7 @@ def accumulating_linesearch(
         True True
     """
     options.require_count("max_batches", max_batches)
-    rule = options.checked_rule(
-        init_alpha, max_alpha, theta=batch_trial.THETA, gamma=_GROW, shrink=_SHRINK
-    )
+    rule = options.checked_rule(init_alpha, max_alpha, theta=batch_trial.THETA)
     precondition = preconditioner or gradients.rms_preconditioner(_SECOND_MOMENT)
     mean = batch_trial.replica_mean(axis_name)
 
@@ -163,7 +161,9 @@ def accumulating_linesearch(
         ascent = trees.select(opening, mean_ascent, state.ascent)
 
         def weigh() -> tuple[Evidence, jax.Array]:
-            _, rest = batch_trial.change(search.alpha, ascent, params, value, grad, value_fn, mean)
+            point = batch_trial.stepped(params, search.alpha, ascent)
+            changes = batch_trial.change(params, point, value, grad, value_fn, mean)
+            rest = batch_trial.excess(value, *changes).astype(search.alpha.dtype)
             variance = own_square - mean(trees.inner(ascent, grad))
             noise = optax.incremental_update(variance, state.gradient_noise, 1 - _NOISE_MEMORY)
             evidence = _with_batch(state.evidence, -mean_square, rest / search.alpha)
@@ -225,14 +225,22 @@ def _decide(
     # turns linear that says nothing, so the batch that chose the direction must agree.
     change = predicted * (jnp.maximum(curvature, evidence.own_curvature) - 1)
     passed = transition.sufficient_decrease(rule, search, change, evidence.slope)
-    rule = rule._replace(gamma=jnp.where(search.streak >= _LONG_STREAK, 2.0, rule.gamma))
+    # α moves by factors of two until it has found its scale. After that only failures accelerate,
+    # because a burst of growth can wreck a network for good.
+    coarse = batch_trial.searching(search)
+    rule = rule._replace(
+        gamma=jnp.where(coarse | (search.streak >= _LONG_STREAK), 2.0, _GROW),
+        shrink=jnp.where(coarse, 2.0, _SHRINK),
+        accelerate=~coarse & (search.streak < 0),
+    )
+    usable = decided & jnp.isfinite(evidence.slope) & (evidence.slope < 0)
     woken = search._replace(delta_squared=awake)
-    after = batch_trial.advance(rule, woken, evidence.slope, passed, decided)
+    after = transition.advance(rule, woken, evidence.slope, passed, usable)
 
     # Below this, one batch is enough. δ² must not wander far above, or the batch would grow late.
     one_batch = after.alpha * jnp.maximum(state.gradient_noise, 0) / _NOISE_SHARE
     ceiling = jnp.clip(jnp.maximum(one_batch, predicted), transition.FLOOR, transition.CEILING)
-    reset = batch_trial.searching(search) | (after.delta_squared > ceiling)
+    reset = coarse | (after.delta_squared > ceiling)
     after = after._replace(
         delta_squared=jnp.where(reset & ~after.skipped, ceiling, after.delta_squared)
     )

@@ -1,4 +1,4 @@
-"""Adam and SOAP with no learning rate: the line search measures the step, and momentum takes it."""
+"""Adam and SOAP with no learning rate: trials measure the rate, and momentum takes the step."""
 
 import math
 from collections.abc import Callable, Hashable
@@ -11,37 +11,43 @@ import optax
 from sls_jax._core import transition, trees
 from sls_jax._core.transition import LinesearchState
 from sls_jax._core.types import PyTree, Scalar
-from sls_jax._training import averaging, batch_trial, gradients, options, rates
+from sls_jax._training import averaging, batch_trial, gradients, options, progress, rates
+from sls_jax._training.progress import ProgressState
 from sls_jax._training.soap import scale_by_soap
 from sls_jax._training.trial_inputs import trained_part, trial_inputs
 
-_GROW, _SHRINK = 1.05, 1.25  # α settles where about four trials in five pass
-_EARLY_STEPS = 64  # each has a trial, because curvature changes fastest at the start
-_LONG_STREAK = 16  # passes in a row, after which α is evidently too small and must catch up
-_ESCAPE = 1.5  # above _SHRINK, so that α climbs out of noise, in which half of the trials fail
 _MOMENTUM, _SECOND_MOMENT = 0.9, 0.99  # Adam's, but with a memory short enough to follow α
+
+Judgement = tuple[LinesearchState, ProgressState]
+
+_EARLIER_RELEASE = (
+    "An earlier release saved this state. Pass it once through "
+    "sls.upgraded(opt_state, opt.init(params)), and go on with the result."
+)
 
 
 class AdamLinesearchState(NamedTuple):
-    """The state of `adam_linesearch` or `soap_linesearch`. Users save it, so its fields stay.
+    """The state of `adam_linesearch` or `soap_linesearch`. Users save it: see `upgraded`.
 
     Attributes:
         preconditioner: The state of the preconditioner.
         momentum: The trace of preconditioned gradients.
-        average: The running average of the parameters, or None with `total_steps`.
+        average: The running average of the parameters.
         linesearch: α, δ and the outcome of the latest trial.
         num_steps: Calls of `update` so far.
         gradient_unit: The mean absolute entry of the first gradient.
         pace: The rate of each leaf, and what it is derived from.
+        progress: What the trials have measured.
     """
 
     preconditioner: optax.OptState
     momentum: optax.OptState
-    average: averaging.AverageState | None
+    average: averaging.AverageState
     linesearch: LinesearchState
     num_steps: jax.Array
     gradient_unit: jax.Array
-    pace: rates.RateState
+    pace: rates.PaceState
+    progress: ProgressState = None  # type: ignore[assignment]  # earlier pickles end before it
 
 
 def adam_linesearch(
@@ -58,10 +64,11 @@ def adam_linesearch(
 ) -> optax.GradientTransformationExtraArgs:
     """Train a neural network on ordinary batches, with no learning rate.
 
-    A trial along the current batch's preconditioned gradient keeps α near the step that one batch
-    supports. The parameters move along the momentum, at 1.5 to 100 times α: the multiple follows
-    the size of each array, and is small for one that was trained before. A trial only measures. It
-    does not veto the step, so the convergence theorem does not cover this optimizer.
+    The parameters move along Adam's momentum at the rate α, with warm-up and decay. Arrays with
+    unusually large entries move faster. A dozen Armijo trials give the first α. From then on,
+    trials compare the progress of the parameters' running average with the noise around it: α grows
+    while progress is the larger, and shrinks while it is far smaller. A trial does not veto the
+    step, so the convergence theorem does not cover this optimizer.
 
     `update` takes gradients and the keywords `value`, `grad` and `value_fn`. A batch whose value or
     gradient is not finite gives a zero update and leaves the moments as they were. Put clipping and
@@ -78,9 +85,9 @@ def adam_linesearch(
         preconditioner: Turns a gradient into an ascent direction with entries of order one and
             no momentum, as `optax.scale_by_rms` does. By default Adam's.
         init_alpha: Where the search for α begins. Each factor of two that it is off costs a step.
-        max_alpha: The largest α.
-        trial_every: Steps between trials, each of which costs one call of `value_fn`. They come at
-            every step for the first 64, after a failed trial, and after 16 passes in a row.
+        max_alpha: The largest α, which is the peak rate of a typical array.
+        trial_every: Steps between trials, each of which calls `value_fn` twice. They are closer
+            at the start.
         axis_name: The `pmap` or `shard_map` axis over which to average values and slopes, so that
             all replicas take the same decision. Average the gradients yourself, as for Adam.
 
@@ -107,28 +114,32 @@ def adam_linesearch(
     options.require_factor("weight_decay", weight_decay)
     for factor in jax.tree.leaves(rate_scale):
         options.require_factor("rate_scale", factor)
-    rule = options.checked_rule(
-        init_alpha, max_alpha, theta=batch_trial.THETA, gamma=_GROW, shrink=_SHRINK
-    )
+    rule = options.checked_rule(init_alpha, max_alpha, theta=batch_trial.THETA)
     precondition = preconditioner or gradients.rms_preconditioner(_SECOND_MOMENT)
     momentum = optax.chain(optax.trace(_MOMENTUM, nesterov=True), optax.scale(1 - _MOMENTUM))
     mean = batch_trial.replica_mean(axis_name)
+
+    def planned_steps() -> jax.Array | None:
+        return None if total_steps is None else jnp.array(jnp.real(total_steps), jnp.float32)
 
     def init(params: PyTree) -> AdamLinesearchState:
         wide, dtype = gradients.widened(params), trees.scalar_dtype(params)
         return AdamLinesearchState(
             preconditioner=precondition.init(wide),
             momentum=momentum.init(wide),
-            average=averaging.initial_average(wide) if total_steps is None else None,
+            average=averaging.initial_average(wide, planned_steps()),
             linesearch=transition.initial_state(rule, dtype),
             num_steps=jnp.zeros((), jnp.int32),
             gradient_unit=jnp.zeros((), dtype),
-            pace=rates.initial_state(params),
+            pace=rates.initial_state(wide),
+            progress=ProgressState(*(jnp.zeros((), dtype) for _ in ProgressState._fields)),
         )
 
     def update(
         updates: PyTree, state: AdamLinesearchState, params: PyTree = None, **keywords: Any
     ) -> tuple[PyTree, AdamLinesearchState]:
+        if state.progress is None:
+            raise ValueError(_EARLIER_RELEASE)
         value, grad, value_fn = trial_inputs(params, keywords)
         updates, params, grad, value_fn = trained_part(
             state.momentum[0].trace, updates, params, grad, value_fn
@@ -136,53 +147,59 @@ def adam_linesearch(
         gradient, wide = gradients.widened(updates), gradients.widened(params)
         value, magnitude = mean(value), mean(gradients.mean_magnitude(gradient))
         finite = jnp.isfinite(value) & jnp.isfinite(magnitude)
+        pace, typical_size = rates.shared_out(state.pace, gradient, mean)
         gradient, unit = gradients.unitless(gradient, magnitude, state.gradient_unit)
         ascent, second_moment = precondition.update(gradient, state.preconditioner, wide)
-
-        step, search = (
-            optax.safe_increment(state.num_steps),
-            options.within_cap(rule, state.linesearch),
-        )
-        due = (step <= _EARLY_STEPS) | (step % trial_every == 0) | ~search.accepted
-        due |= batch_trial.searching(search) | (search.streak >= _LONG_STREAK)
-
-        def trial() -> LinesearchState:
-            slope = -mean(trees.inner(ascent, grad))
-            # The rounded step is what is tested, or half precision would drive α to zero.
-            linear, rest = batch_trial.change(
-                search.alpha, ascent, params, value, grad, value_fn, mean
-            )
-            passed = transition.sufficient_decrease(
-                rule, search, linear + rest, linear / search.alpha
-            )
-            # A fall by well more than the slope predicts is noise, or a loss that bends down.
-            lucky = rest < (1 - rule.theta) * linear
-            eager = rule._replace(gamma=jnp.where(lucky, _ESCAPE, rule.gamma))
-            return batch_trial.advance(eager, search, slope, passed, finite)
-
-        search = trees.when(due | ~finite, trial, search)
-
         velocity, first_moment = momentum.update(ascent, state.momentum)
         if isinstance(weight_decay, jax.Array) or weight_decay:
-            decay = options.at_step(weight_decay, state.num_steps)
-            velocity = _decayed(velocity, wide, decay, mask)
-        unmeasured = jnp.zeros_like(state.pace.sizes)
-        squares = trees.when(due, lambda: rates.mean_squares(params), unmeasured)
-        scales = rates.scales(rate_scale, params, state.num_steps)
-        pace = rates.advance(state.pace, search, squares, scales, step, total_steps)
-        leaves, structure = jax.tree.flatten(velocity)
-        steps = jax.tree.unflatten(structure, [-pace.rates[i] * v for i, v in enumerate(leaves)])
+            factor = options.at_step(weight_decay, state.num_steps)
+            velocity = _decayed(velocity, wide, factor, mask)
 
+        search = options.within_cap(rule, state.linesearch)
+        step = optax.safe_increment(state.num_steps)
+        age = step.astype(search.alpha.dtype)
+        factors = rates.scales(rate_scale, params, state.num_steps)
+        factors *= rates.schedule(age, planned_steps())
+        average = averaging.including(state.average, params)
+        usable = finite & (magnitude > 0)
+        gap = progress.gap(step, trial_every)
+
+        def start() -> Judgement:
+            direction = rates.times(pace.shares, ascent)
+            after = batch_trial.armijo(
+                rule, search, params, direction, value, grad, value_fn, mean, usable
+            )
+            first = rates.first_alpha(after.alpha, typical_size, planned_steps())
+            first = jnp.minimum(first, rule.max_alpha).astype(age.dtype)
+            alpha = jnp.where(progress.starting(after), after.alpha, first)
+            return after._replace(alpha=alpha), state.progress
+
+        def measure() -> Judgement:
+            sample = progress.sample(params, average.mean, grad, value_fn, mean)
+            throttle = jnp.max(jnp.where(pace.shares > 0, factors, 0))
+            return progress.judged(rule, search, state.progress, sample, gap / age, throttle)
+
+        starting, due = progress.starting(search), usable & (step % gap == 0)
+        skipped = transition.advance(rule, search, search.alpha, False, usable=False)
+        judgement = trees.select(usable, search, skipped), state.progress
+        judgement = trees.when(starting, start, judgement)
+        search, means = trees.when(due & ~starting, measure, judgement)
+
+        # While every trial has failed, α may be too large by any factor.
+        alpha = jnp.where(search.streak == -search.num_trials, 0, search.alpha)
+        pace = pace._replace(rates=alpha * factors * pace.shares)
         advanced = state._replace(
             preconditioner=second_moment,
             momentum=first_moment,
-            average=state.average and averaging.including(state.average, params),
+            average=average,
             gradient_unit=unit,
             pace=pace,
+            progress=means,
         )
         state = trees.select(finite, advanced, state)
-        state = state._replace(linesearch=search, num_steps=step)
-        return gradients.applicable(steps, params, finite), state
+        average = state.average._replace(planned_steps=planned_steps())
+        state = state._replace(average=average, linesearch=search, num_steps=step)
+        return gradients.applicable(rates.times(-pace.rates, velocity), params, finite), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 

@@ -1,4 +1,4 @@
-"""Trials on a loader's batch, for optimizers whose α moves in small steps once it has its scale."""
+"""Trials on a loader's batch."""
 
 from collections.abc import Callable, Hashable
 
@@ -9,7 +9,7 @@ from jax import lax
 
 from sls_jax._core import transition, trees
 from sls_jax._core.transition import LinesearchState, Rule
-from sls_jax._core.types import PyTree
+from sls_jax._core.types import PyTree, Scalar
 from sls_jax._training import gradients
 from sls_jax._training.transformation import scaled
 from sls_jax._training.trial_inputs import ValueFn, unresolved
@@ -17,55 +17,56 @@ from sls_jax._training.trial_inputs import ValueFn, unresolved
 Mean = Callable[[jax.Array], jax.Array]
 
 THETA = 0.8  # α is then 0.4 of the step that is best for one batch, which overshoots for the rest
-_SEARCH_FACTOR = 2.0  # the table's usual γ
 
 
 def replica_mean(axis_name: Hashable | None) -> Mean:
     return lambda scalar: scalar if axis_name is None else lax.pmean(scalar, axis_name)
 
 
+def stepped(params: PyTree, alpha: Scalar, ascent: PyTree) -> PyTree:
+    return trees.moved(params, scaled(-alpha, ascent, params))
+
+
 def change(
-    alpha: jax.Array,
-    ascent: PyTree,
+    start: PyTree, end: PyTree, before: jax.Array, grad: PyTree, value_fn: ValueFn, mean: Mean
+) -> tuple[jax.Array, jax.Array]:
+    """The change of the loss from `before` at `start` to `end`, and what `grad` predicts of it.
+
+    The prediction is for the step as it was rounded, or half precision would drive α to zero.
+    """
+    step = optax.tree.sub(gradients.widened(end), gradients.widened(start))
+    return mean(trees.widen(value_fn(end))) - trees.widen(before), mean(trees.inner(step, grad))
+
+
+def excess(before: jax.Array, difference: jax.Array, linear: jax.Array) -> jax.Array:
+    """By how much a change of the loss exceeds its linear part and round-off."""
+    before = trees.widen(before)  # eight ulps of half precision would hide every decrease
+    rest = difference - linear - transition.round_off(before)
+    return jnp.where(unresolved(before, difference, linear), 0, rest)
+
+
+def armijo(
+    rule: Rule,
+    search: LinesearchState,
     params: PyTree,
+    ascent: PyTree,
     value: jax.Array,
     grad: PyTree,
     value_fn: ValueFn,
     mean: Mean,
-) -> tuple[jax.Array, jax.Array]:
-    """The change of the loss over −α·ascent: its linear part, and the rest less round-off.
-
-    Both belong to the step as the parameters' dtype rounds it.
-    """
-    point = trees.moved(params, scaled(-alpha, ascent, params))
-    step = optax.tree.sub(gradients.widened(point), gradients.widened(params))
-    linear = mean(trees.inner(step, grad))
-    before = trees.widen(value)  # eight ulps of half precision would hide every decrease
-    difference = mean(trees.widen(value_fn(point))) - before
-    rest = difference - linear - transition.round_off(before)
-    rest = jnp.where(unresolved(before, difference, linear), 0, rest)
-    return linear.astype(alpha.dtype), rest.astype(alpha.dtype)
+    usable: jax.Array,
+) -> LinesearchState:
+    """One row of the table, for a step of −α·ascent on this batch."""
+    point = stepped(params, search.alpha, ascent)
+    difference, linear = change(params, point, value, grad, value_fn, mean)
+    rest = excess(value, difference, linear)
+    passed = transition.sufficient_decrease(rule, search, linear + rest, linear / search.alpha)
+    slope = -mean(trees.inner(ascent, grad))
+    return transition.advance(
+        rule, search, slope, passed, usable & jnp.isfinite(slope) & (slope < 0)
+    )
 
 
 def searching(search: LinesearchState) -> jax.Array:
     """Whether all trials so far have ended alike, so that α has yet to find its scale."""
     return abs(search.streak) == search.num_trials
-
-
-def advance(
-    rule: Rule, search: LinesearchState, slope: jax.Array, passed: jax.Array, finite: jax.Array
-) -> LinesearchState:
-    """One row of the table, by factors of two while α is still `searching`.
-
-    After that only failures accelerate. A burst of growth in α can wreck a network for good.
-    """
-    coarse = searching(search)
-    rule = rule._replace(
-        gamma=jnp.where(coarse, _SEARCH_FACTOR, rule.gamma),
-        shrink=jnp.where(
-            coarse, _SEARCH_FACTOR, rule.gamma if rule.shrink is None else rule.shrink
-        ),
-        accelerate=~coarse & (search.streak < 0),
-    )
-    usable = finite & jnp.isfinite(slope) & (slope < 0)
-    return transition.advance(rule, search, slope, passed, usable)

@@ -1,7 +1,7 @@
 """What an optimizer state says about a run that has stopped making progress."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,10 +11,12 @@ from sls_jax._core import trees
 from sls_jax._core.transition import LinesearchState
 from sls_jax._core.types import PyTree
 from sls_jax._training.adam import AdamLinesearchState
+from sls_jax._training.progress import starting
 
 _MANY_SKIPS = 20  # in a row; momentum points uphill for about ten steps at most
 _MANY_REJECTIONS = 50  # 40 halvings are enough for a loss that is 1e12 times too large
 _TINY_ALPHA, _TINY_STEP = 1e-6, 1e-5  # such steps barely change float32 parameters of size one
+_SEARCHES: Any = AdamLinesearchState, LinesearchState
 
 DISAGREEMENT = (
     "The usual causes are a fresh dropout key in value_fn, BatchNorm in evaluation mode there, "
@@ -34,10 +36,16 @@ _LBFGS = (
     "optax.lbfgs gives a zero direction once a step is rejected and the batch changes. Use "
     "sls.stochastic_linesearch(optax.lbfgs(linesearch=None)), or pass gradient_fallback=True."
 )
+_DEATH = (
+    "If the loss is still high, the network has died: a step was so long that its units no longer "
+    "respond. Start again, or from an earlier checkpoint, with a lower rate: rate_scale=0.3 for "
+    "adam_linesearch and soap_linesearch, or a max_alpha."
+)
 _SKIPS = (
-    "If the gradient is zero, the run has converged. If the loss or the gradient is not finite, "
-    "look for NaN in the data. Otherwise the direction is zero or ascends: negate the gradient "
-    f"before the line search, with optax.sgd(1.0). {DECAY} sls.check_step tells these apart."
+    "If the loss or the gradient is not finite, look for NaN in the data. A gradient of zero marks "
+    f"a minimum only if the loss is low. {_DEATH} Otherwise the direction is zero or ascends: "
+    f"negate the gradient before the line search, with optax.sgd(1.0). {DECAY} sls.check_step "
+    "tells these apart."
 )
 _REPLICAS = (
     "The devices hold different step sizes. If they are replicas of one model, they have drifted "
@@ -70,35 +78,46 @@ def diagnose(opt_state: PyTree) -> Diagnosis:
         >>> sls.diagnose(sls.stochastic_linesearch().init(jnp.zeros(2)))
         α = 1 after 0 trials and 0 skips.
     """
-    found = trees.find(opt_state, LinesearchState)
-    searches = [LinesearchState(*jax.tree.leaves(search)) for search in found]  # unboxes flax nnx's
+    searches = trees.find(opt_state, _SEARCHES)
     if not searches:
         raise ValueError(
             "There is no line search in this state. Pass the optimizer's state; if it comes from "
             "a checkpoint, restore it with opt.init(params) as the target."
         )
-    if isinstance(searches[0].alpha, jax.core.Tracer):
+    if isinstance(jax.tree.leaves(searches)[0], jax.core.Tracer):
         raise TypeError("diagnose reads the state on the host. Call it outside jit.")
     has_lbfgs = bool(trees.find(opt_state, optax.ScaleByLBFGSState))
     summaries, problems = [], [MULTI_STEPS] if under_multi_steps(opt_state) else []
-    for state in trees.find(opt_state, AdamLinesearchState):
-        counts = state.num_steps, state.pace.num_losses, state.linesearch.num_skipped
-        steps, planned, skips = jax.device_get(jax.tree.leaves(counts))
-        if (late := np.max(steps - planned - skips)) > 0:
-            problems.append(
-                f"The run is {late} steps past total_steps, where the rate has decayed to almost "
-                "nothing. total_steps counts calls of update, not epochs. Raise it or leave it out."
-            )
-    for search in searches:
+    for state in searches:
+        is_adam = isinstance(state, AdamLinesearchState)
+        search = LinesearchState(*jax.tree.leaves(getattr(state, "linesearch", state)))  # unboxed
+        if is_adam and state.progress is not None:
+            problems.extend(_of_network(state))
         if _devices_disagree(search.alpha):
             problems.append(_REPLICAS)
         runs = [LinesearchState(*fields) for fields in zip(*map(np.ravel, search), strict=True)]
-        ailing = [index for index, run in enumerate(runs) if any(_symptoms(run, has_lbfgs))]
+        symptoms = [list(_symptoms(run, has_lbfgs, not is_adam or starting(run))) for run in runs]
+        ailing = [index for index, found in enumerate(symptoms) if found]
         shown = ailing[0] if ailing else 0
         label = f"Run {shown} of {len(runs)} ({len(ailing)} stalled): " if len(runs) > 1 else ""
-        summaries.append(label + _summary(runs[shown]))
-        problems.extend(_symptoms(runs[shown], has_lbfgs))
+        summaries.append(label + _summary(runs[shown], vetoes=not is_adam))
+        problems.extend(symptoms[shown])
     return Diagnosis("\n".join(summaries), tuple(problems))
+
+
+def _of_network(state: AdamLinesearchState) -> Iterator[str]:
+    fields = state.pace.idle_steps, state.num_steps, state.average.planned_steps
+    idle, steps, *planned = jax.device_get(jax.tree.leaves(fields))
+    if dead := np.max(np.sum(idle >= _MANY_SKIPS, axis=-1)):
+        yield (
+            f"{dead} of the {idle.shape[-1]} arrays no longer get any gradient, for up to "
+            f"{idle.max():.0f} steps. That is harmless if the loss has stopped using them. {_DEATH}"
+        )
+    if planned and (late := np.max(steps - planned[0])) > 0:
+        yield (
+            f"The run is {late:.0f} steps past total_steps, where the rate has decayed to almost "
+            "nothing. total_steps counts calls of update, not epochs. Raise it or leave it out."
+        )
 
 
 def under_multi_steps(opt_state: PyTree) -> bool:
@@ -111,9 +130,9 @@ def _devices_disagree(alpha: jax.Array) -> bool:
     return len({copy.item() for copy in copies if copy.size == 1}) > 1
 
 
-def _summary(run: LinesearchState) -> str:
+def _summary(run: LinesearchState, vetoes: bool) -> str:
     summary = f"α = {run.alpha:.3g} after {run.num_trials} trials and {run.num_skipped} skips."
-    if run.steps_without_move and not run.skipped:
+    if vetoes and run.steps_without_move and not run.skipped:
         summary += (
             " The latest trial was rejected. That is routine, and its zero update is not "
             "convergence: stop on a small step only when linesearch_state(opt_state).accepted."
@@ -121,7 +140,7 @@ def _summary(run: LinesearchState) -> str:
     return summary
 
 
-def _symptoms(run: LinesearchState, has_lbfgs: bool) -> Iterator[str]:
+def _symptoms(run: LinesearchState, has_lbfgs: bool, by_armijo: Any) -> Iterator[str]:
     still, trials, skips = int(run.steps_without_move), int(run.num_trials), int(run.num_skipped)
     why_skipped = f"{_LBFGS} {_SKIPS}" if has_lbfgs else _SKIPS
     if run.skipped and min(still, skips) >= _MANY_SKIPS:
@@ -131,7 +150,7 @@ def _symptoms(run: LinesearchState, has_lbfgs: bool) -> Iterator[str]:
 
     # αδ² is about the squared length of a step, whatever the scale of the loss.
     collapsed = run.alpha < _TINY_ALPHA and float(run.alpha) ** 0.5 * float(run.delta) < _TINY_STEP
-    if collapsed or run.streak <= -_MANY_REJECTIONS:
+    if by_armijo and (collapsed or run.streak <= -_MANY_REJECTIONS):
         symptom = "α has collapsed" if collapsed else f"{-run.streak} trials in a row have failed"
         yield (
             f"{symptom}. Unless a very steep loss has converged, value_fn disagrees with value or "

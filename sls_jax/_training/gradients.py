@@ -27,10 +27,10 @@ def widened(tree: PyTree) -> PyTree:
 
 
 def mean_magnitude(tree: PyTree) -> jax.Array:
-    """The mean absolute entry. It is not finite if any entry is not."""
-    leaves = jax.tree.leaves(tree)
-    total = sum((jnp.sum(abs(leaf)) for leaf in leaves), jnp.float32(0))
-    return total / float(max(1, sum(leaf.size for leaf in leaves)))
+    """The mean absolute entry of the arrays that are not all zero. Not finite if any is not."""
+    totals = [(jnp.sum(abs(leaf)), float(leaf.size)) for leaf in jax.tree.leaves(tree)]
+    count = sum((jnp.where(total != 0, size, 0) for total, size in totals), jnp.float32(0))
+    return sum(total for total, _ in totals) / jnp.maximum(count, 1)
 
 
 def unitless(gradient: PyTree, magnitude: jax.Array, unit: jax.Array) -> tuple[PyTree, jax.Array]:

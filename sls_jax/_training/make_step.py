@@ -100,7 +100,7 @@ def make_step(
             opt, opt_state, params, info.value, grad, lambda point: with_info(point)[0]
         )
         if info.state is not None:
-            info = info._replace(state=_finite_state(info, keywords["state"]))
+            info = info._replace(state=finite_state(info.value, info.state, keywords["state"]))
         return trees.moved(params, updates), opt_state, info
 
     def step(
@@ -125,10 +125,14 @@ def searched_update(
     grad: PyTree,
     value_fn: ValueFn,
 ) -> tuple[PyTree, optax.OptState]:
-    """`opt.update` with the keywords that it takes. optax's own searches refuse `all_params`."""
-    ours = {"all_params": params} if trees.find(opt_state, LinesearchState) else {}
-    update = optax.with_extra_args_support(opt).update
+    """`opt.update` with the keywords that it takes."""
+    update, ours = optax.with_extra_args_support(opt).update, own_keywords(opt_state, params)
     return update(grad, opt_state, params, value=value, grad=grad, value_fn=value_fn, **ours)
+
+
+def own_keywords(opt_state: optax.OptState, params: PyTree) -> dict[str, PyTree]:
+    """Those that only our line searches take. optax's own refuse them."""
+    return {"all_params": params} if trees.find(opt_state, LinesearchState) else {}
 
 
 def _evaluate(
@@ -226,12 +230,12 @@ def _with_folded_key(keywords: dict[str, Any], index: jax.Array) -> dict[str, An
     return keywords | {"key": jax.tree.map(lambda k: jax.random.fold_in(k, index), keywords["key"])}
 
 
-def _finite_state(info: StepInfo, before: PyTree) -> PyTree:
+def finite_state(value: jax.Array, after: PyTree, before: PyTree) -> PyTree:
     """Statistics ignore a NaN batch. Counters and keys go on, so the next draw differs."""
     # A statistic that was already infinite, such as a running minimum, must not block the rest.
-    finite = jnp.isfinite(info.value) & (trees.all_finite(info.state) | ~trees.all_finite(before))
+    finite = jnp.isfinite(value) & (trees.all_finite(after) | ~trees.all_finite(before))
     return jax.tree.map(
         lambda new, old: jnp.where(finite, new, old) if trees.is_inexact(new) else new,
-        info.state,
+        after,
         before,
     )

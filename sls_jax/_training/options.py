@@ -5,17 +5,17 @@ pass through zero, so the range of an array is not checked.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from sls_jax._core import checks, transition
 from sls_jax._core.transition import LinesearchState, Rule
 from sls_jax._core.types import Scalar
 
-Scheduled = Scalar | optax.Schedule
+Scheduled = Scalar | Callable[[jax.Array], Any]
 
 
 def require_count(name: str, value: Any) -> None:

@@ -1,6 +1,7 @@
 """SOAP's preconditioner: Adam's division, in the eigenbasis of each matrix's gradients."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +13,6 @@ from sls_jax._core import trees
 from sls_jax._core.checks import require_between
 from sls_jax._core.types import PyTree
 from sls_jax._training import options
-from sls_jax._training.matrices import matrix_shape
 
 _TABLE = 4  # a side over so many times the other lists tokens or pixels; rotating it overfits
 _DAMPING = 1e-4  # of the mean, so that round-off does not choose a basis or get a full step
@@ -77,7 +77,7 @@ def scale_by_soap(
     options.require_count("refresh_every", refresh_every)
 
     def identities(side: int, leaf: jax.Array) -> jax.Array:
-        shape = matrix_shape(jnp.shape(leaf))
+        shape = _matrix_shape(jnp.shape(leaf))
         length, other = shape[side], shape[1 - side]
         is_matrix = min(shape) > 0 and jnp.ndim(leaf) > 1 and not jnp.iscomplexobj(leaf)
         is_table = jnp.ndim(leaf) == 2 and length > max(int(max_block), _TABLE * other)
@@ -112,6 +112,12 @@ def scale_by_soap(
         return _like(updates, [ascent for ascent, _ in results]), SoapState(count, *fields)
 
     return optax.GradientTransformation(init, update)
+
+
+def _matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+    """The most nearly square, which separates a kernel's inputs from its outputs in any layout."""
+    splits = [(math.prod(shape[:at]), math.prod(shape[at:])) for at in range(1, len(shape))]
+    return min(splits, key=sum, default=(1, math.prod(shape)))
 
 
 def _like(tree: PyTree, leaves: list[jax.Array]) -> PyTree:
@@ -149,7 +155,7 @@ def _with_whole_rotations(leaf: _Leaf) -> _Leaf:
 
 @jax.jit
 def _preconditioned(gradient: jax.Array, leaf: _Leaf, weight: jax.Array) -> tuple[jax.Array, _Leaf]:
-    matrix = trees.widen(gradient).reshape(matrix_shape(gradient.shape))
+    matrix = trees.widen(gradient).reshape(_matrix_shape(gradient.shape))
     rotated = _rotated(matrix, leaf.row_basis, leaf.column_basis)
     nu = optax.incremental_update(abs(rotated) ** 2, leaf.nu.reshape(matrix.shape), weight)
     floor = jnp.finfo(nu.dtype).tiny
@@ -188,7 +194,7 @@ def _refreshed(leaf: _Leaf) -> _Leaf:
     row_basis, row_covariance, row_turn = _turned(leaf.row_basis, leaf.row_covariance)
     column_basis, column_covariance, turn = _turned(leaf.column_basis, leaf.column_covariance)
     # Variances mix by the squares of the turn, as those of uncorrelated entries do.
-    nu = _rotated(leaf.nu.reshape(matrix_shape(leaf.nu.shape)), row_turn**2, turn**2)
+    nu = _rotated(leaf.nu.reshape(_matrix_shape(leaf.nu.shape)), row_turn**2, turn**2)
     nu = nu.reshape(leaf.nu.shape)
     return _with_whole_rotations(
         _Leaf(nu, row_basis, column_basis, row_covariance, column_covariance)

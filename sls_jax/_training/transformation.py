@@ -1,7 +1,6 @@
 """The line search as an optax transformation: one trial a step, on the caller's batch."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Hashable
 from typing import Any
@@ -162,7 +161,7 @@ def scaled(alpha: jax.Array, direction: PyTree, params: PyTree) -> PyTree:
 def _rescaled_slope(direction: PyTree, grad: PyTree) -> jax.Array:
     """A multiple of the slope that does not underflow. Zero if the direction is."""
     sizes = [jnp.max(abs(trees.widen(d)), initial=0) for d in trees.inexact_leaves(direction)]
-    largest = functools.reduce(jnp.maximum, sizes, jnp.finfo(jnp.float32).tiny)
+    largest = jnp.max(jnp.array([jnp.finfo(jnp.float32).tiny, *sizes]))
     unit = jax.tree.map(lambda d: trees.widen(d) / largest if trees.is_inexact(d) else d, direction)
     return trees.inner(unit, grad)
 

@@ -215,10 +215,11 @@ def test_any_values_gradients_and_trials_leave_parameters_alpha_and_delta_finite
     ("opt", "fields"),
     [
         (
-            sls.adam_linesearch(),
+            sls.adam_linesearch(10),
             "preconditioner.count preconditioner.nu momentum[0].trace average.mean "
-            "average.num_averaged num_steps gradient_unit pace.rates pace.sizes pace.walked "
-            "pace.mean_loss pace.recent_loss pace.num_losses",
+            "average.num_averaged average.planned_steps num_steps gradient_unit pace.rates "
+            "pace.sizes pace.shares pace.idle_steps progress.mean_progress progress.mean_noise "
+            "progress.spread",
         ),
         (
             sls.accumulating_linesearch(),
@@ -230,6 +231,6 @@ def test_any_values_gradients_and_trials_leave_parameters_alpha_and_delta_finite
     ],
     ids=FACTORIES,
 )
-def test_the_fields_that_checkpoints_hold_are_those_of_release_0_1(opt, fields):
+def test_the_fields_that_checkpoints_hold_change_only_together_with_upgraded(opt, fields):
     leaves = jax.tree.leaves_with_path(opt.init(START)._replace(linesearch=None))
     assert [jax.tree_util.keystr(path)[1:] for path, _ in leaves] == fields.split()

@@ -65,6 +65,23 @@ def test_nnx(page):
 
 
 @needs_nnx
+def test_nnx_step_with_a_stream_as_an_argument_auxiliary_output_and_a_nan_batch(page):
+    model, rngs = nnx.BatchNorm(4, rngs=nnx.Rngs(0)), nnx.Rngs(1)
+    optimizer = nnx.Optimizer(model, sls.stochastic_linesearch(init_alpha=1e-3), wrt=nnx.Param)
+
+    def loss(model, x, rngs):
+        return jnp.mean((model(x) - jax.random.normal(rngs(), x.shape)) ** 2), len(x)
+
+    step = nnx.jit(lambda *inputs, rngs: sls.nnx_step(loss, *inputs, rngs=rngs))
+    value, size = step(model, optimizer, page.x, rngs=rngs)
+    assert value > 0 and size == 64 and sls.metrics(optimizer.opt_state)["accepted"]
+    before = jax.device_get(jax.tree.leaves(nnx.state(model)))
+    step(model, optimizer, page.x * np.nan, rngs=rngs)
+    chex.assert_trees_all_equal(jax.tree.leaves(nnx.state(model)), before)
+    assert rngs.default.count[...] == 2 and model.mean[...].any()
+
+
+@needs_nnx
 def test_nnx_with_make_step(page):
     graph, params, rest = nnx.split(page.nnx_model, nnx.Param, ...)
 

@@ -44,6 +44,11 @@ def restored(path, opt):
         return checkpointer.restore(path, (jax.device_put(START), opt.init(START)))
 
 
+def raw(path):
+    with ocp.StandardCheckpointer() as checkpointer:
+        return checkpointer.restore(path)
+
+
 def loss(x, _):
     return quadratic(x)
 
@@ -61,9 +66,13 @@ def test_a_restored_run_continues_bit_for_bit(tmp_path, name):
 @pytest.mark.parametrize("name", SAVED)
 def test_states_of_release_0_1_open_whole_and_go_on_training(name):
     opt, steps = SAVED[name]
-    x, state = pickle.loads((STORED / "pickles-0.1" / f"{name}.pickle").read_bytes())
-    chex.assert_trees_all_equal_shapes_and_dtypes(state, opt.init(START))
-    chex.assert_trees_all_equal((x, state), restored(STORED / "orbax-0.1" / name, opt))
+    saved = pickle.loads((STORED / "pickles-0.1" / f"{name}.pickle").read_bytes())
+    fresh = jax.device_put((START, opt.init(START)))
+    x, state = sls.upgraded(saved, fresh)
+    chex.assert_trees_all_equal_shapes_and_dtypes((x, state), fresh)
+    chex.assert_trees_all_equal((x, state), sls.upgraded(raw(STORED / "orbax-0.1" / name), fresh))
+    if "adam" not in name:
+        chex.assert_trees_all_equal(saved, (x, state), restored(STORED / "orbax-0.1" / name, opt))
     search = sls.linesearch_state(state)
     assert 0 < search.num_trials <= steps and not sls.diagnose(state).problems
     x_after, after = advance(opt, *jax.device_put((x, state), jax.devices()[0]))
@@ -118,13 +127,27 @@ def test_a_network_saved_midway_by_pickle_orbax_or_flax_goes_on(name):
     opt, path = MIDWAY[name], STORED / "optimizers-489b8d5" / name
     saved = pickle.loads(path.with_suffix(".pickle").read_bytes())
     target = jax.device_put((networks.START, opt.init(networks.START)))
-    with ocp.StandardCheckpointer() as checkpointer:
-        chex.assert_trees_all_equal(saved, checkpointer.restore(path, target))
-    packed = path.with_suffix(".msgpack").read_bytes()
-    chex.assert_trees_all_equal(saved, flax.serialization.from_bytes(target, packed))
+    packed = flax.serialization.msgpack_restore(path.with_suffix(".msgpack").read_bytes())
+    params, state = upgraded = sls.upgraded(saved, target)
+    for form in raw(path), packed, upgraded:
+        chex.assert_trees_all_equal(upgraded, sls.upgraded(form, target))
+    for field in "trace", "nu":
+        kept = (optax.tree.get_all_with_path(tree, field) for tree in (saved, upgraded))
+        chex.assert_trees_all_equal(*([value for _, value in found] for found in kept))
 
-    step, (params, state) = sls.make_step(networks.loss, opt), saved
+    step = sls.make_step(networks.loss, opt)
+    if "rate" in (before := sls.metrics(saved)):
+        after = sls.metrics(step(params, state, networks.X[:32], networks.Y[:32])[1])
+        assert after["rate"] == pytest.approx(before["rate"], rel=0.5)
     for rows in networks.ROWS[200:]:
         params, state, _ = step(params, state, networks.X[rows], networks.Y[rows])
     assert networks.error(params, state) < 0.8 * networks.error(*saved)
     assert not sls.diagnose(state).problems
+
+
+def test_a_state_that_needs_upgrading_and_a_wrong_target_are_named():
+    params, state = pickle.loads((STORED / "optimizers-489b8d5" / "adam_600.pickle").read_bytes())
+    with pytest.raises(ValueError, match="sls.upgraded"):
+        sls.make_step(networks.loss, MIDWAY["adam_600"])(params, state, networks.X, networks.Y)
+    with pytest.raises(ValueError, match="optimizer and model that were saved"):
+        sls.upgraded(state, MIDWAY["adam_600"].init(START))

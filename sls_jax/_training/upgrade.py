@@ -1,0 +1,78 @@
+"""Optimizer states that an earlier release saved, in today's layout."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sls_jax._core.transition import LinesearchState
+from sls_jax._core.types import PyTree
+from sls_jax._training.averaging import Path, by_path
+from sls_jax._training.progress import starting
+
+
+class RateState(NamedTuple):
+    """What pickles of release 0.1 hold in place of a `PaceState`. `upgraded` converts it."""
+
+    rates: jax.Array
+    sizes: jax.Array
+    walked: jax.Array
+    mean_loss: jax.Array
+    recent_loss: jax.Array
+    num_losses: jax.Array
+
+
+def upgraded(saved: PyTree, fresh: PyTree) -> PyTree:
+    """A state from an earlier release, ready to go on with. One of this release stays as it is.
+
+    Args:
+        saved: The state, from a pickle, or as orbax or flax restore it with no target.
+        fresh: `opt.init(params)`, for the optimizer that wrote it. Both may be larger trees that
+            hold the state, such as a `TrainState`.
+
+    Examples:
+        >>> import pickle, jax.numpy as jnp, sls_jax as sls
+        >>> opt, params = sls.adam_linesearch(1000), jnp.ones(2)
+        >>> checkpoint = pickle.dumps(opt.init(params))
+        >>> opt_state = sls.upgraded(pickle.loads(checkpoint), opt.init(params))
+    """
+    old, new = by_path(saved), by_path(fresh)
+    for root in [path[:-2] for path in old if path[-2:] == ("pace", "walked")]:
+        _from_release_0_1(old, new, root)
+    for path in sorted(old.keys() | new.keys()):
+        shapes = [np.shape(tree[path]) if path in tree else "nothing" for tree in (old, new)]
+        if shapes[0] != shapes[1]:
+            raise ValueError(
+                f"At {'/'.join(path)} the saved state has {shapes[0]}, and the fresh one has "
+                f"{shapes[1]}. Pass opt.init(params) of the optimizer and model that were saved."
+            )
+    leaves = (_placed_like(leaf, old[path]) for path, leaf in new.items())
+    return jax.tree.unflatten(jax.tree.structure(fresh), leaves)
+
+
+def _placed_like(fresh: Any, saved: Any) -> Any:
+    if not isinstance(fresh, jax.Array):
+        return saved
+    return jax.device_put(saved, fresh.sharding if fresh.committed else None)
+
+
+def _from_release_0_1(old: dict[Path, Any], new: dict[Path, Any], root: Path) -> None:
+    """There α was the step that one batch supports. Now it is the typical rate."""
+    former = RateState(*(old.pop((*root, "pace", field)) for field in RateState._fields))
+    search = LinesearchState(*(old[*root, "linesearch", name] for name in LinesearchState._fields))
+    if np.size(former.rates):
+        # That release's rates, before the schedule and `rate_scale`. A negative size meant trained.
+        horizon = new.get((*root, "average", "planned_steps"), 1000 + 5.0 * old[*root, "num_steps"])
+        alpha = jnp.expand_dims(search.alpha, -1)
+        walk = abs(former.sizes) / jnp.expand_dims(horizon, -1) ** 0.5
+        peaks = alpha * jnp.clip(10 * (0.4 * walk / alpha) ** 0.8, 1.5, 100)
+        peaks = jnp.where(former.sizes < 0, jnp.maximum(0.04 * walk, 6 * alpha), peaks)
+        typical = jnp.where(starting(search), search.alpha, jnp.median(peaks, axis=-1))
+        old[*root, "linesearch", "alpha"] = typical.astype(alpha.dtype)
+        old[*root, "pace", "rates"] = former.rates
+        old[*root, "pace", "sizes"] = abs(former.sizes)
+    for field in "average", "pace", "progress":
+        for path, leaf in new.items():
+            if path[: len(root) + 1] == (*root, field):
+                old.setdefault(path, leaf)
