@@ -71,7 +71,7 @@ class CompiledDriver:
         return self.plan.run(solver.start, self.inputs, params)
 
     def rebuilt(self, stored: Progress) -> Progress:
-        return self.plan.run(_rebuilt, self.inputs, stored)
+        return self.plan.run(solver.rebuilt, self.inputs, stored)
 
     def params(self, now: Progress) -> PyTree:
         if now.layout.sharding is None and jax.process_count() == 1:
@@ -103,10 +103,6 @@ def driver_for(plan: Plan, inputs: Inputs) -> Driver:
     if host and plan.method._runs_on_host:
         return host
     return CompiledDriver(plan, inputs, host if isinstance(plan.method, Staged) else None)
-
-
-def _rebuilt(plan: Plan, inputs: Inputs, stored: Progress) -> Progress:
-    return plan.rebuilt(plan.objective(inputs), stored)
 
 
 def _block(

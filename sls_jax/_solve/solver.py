@@ -81,17 +81,15 @@ def solver(
             inputs.constraints.require_inside(
                 plan.layout, plan.layout.flatten(placement.to_host(params))
             )
-        if isinstance(inputs.source, Arrays):  # the start reads no data, wherever that lies
-            inputs = inputs._replace(
-                source=Arrays(np.zeros(1), inputs.source.seed, inputs.source.chunking)
-            )
-        return sealed(plan.run(start, inputs._replace(args=()), params))
+        return sealed(plan.run(start, _without_data(inputs), params))
 
     @placement.with_auto_axes
     def step(state: SolverState, data: Any = None, args: tuple[Any, ...] = ()) -> SolverState:
         now = opened(state)
         plan, inputs = problem(now.layout, data, args, now.seed)
         limits = plan.limits(now, max_passes, max_samples, tol)
+        if now.memory_tag != chosen._memory_tag:
+            now = plan.run(rebuilt, _without_data(inputs), now)
         return sealed(plan.run(_advance, inputs, now, limits))
 
     return Solver(init, step)
@@ -99,6 +97,17 @@ def solver(
 
 def start(plan: Plan, inputs: Inputs, params: PyTree) -> Progress:
     return plan.start(plan.objective(inputs), params)
+
+
+def rebuilt(plan: Plan, inputs: Inputs, stored: Progress) -> Progress:
+    return plan.rebuilt(plan.objective(inputs), stored)
+
+
+def _without_data(inputs: Inputs) -> Inputs:
+    """For a program that reads none, wherever it lies."""
+    if isinstance(source := inputs.source, Arrays):
+        source = Arrays(np.zeros(1), source.seed, source.chunking)
+    return inputs._replace(source=source, args=())
 
 
 def _advance(plan: Plan, inputs: Inputs, now: Progress, limits: Limits) -> Progress:
@@ -109,8 +118,6 @@ def _advance(plan: Plan, inputs: Inputs, now: Progress, limits: Limits) -> Progr
             source=user_data.by_shard(source.data, source.seed, source.chunking)
         )
     objective = plan.objective(inputs)
-    if now.memory_tag != plan.method._memory_tag:
-        now = plan.rebuilt(objective, now)
     after, _ = lax.while_loop(
         lambda carry: ~carry[0].done & ~carry[1],
         lambda carry: plan.move(objective, carry[0], limits),
