@@ -20,6 +20,13 @@ def require_between(
         raise ValueError(f"{name} must lie in {interval}, but it is {number:g}.")
 
 
+def require_positive(options: object, *names: str) -> None:
+    """Of the attributes with these names, unless they are None."""
+    for name in names:
+        if (value := getattr(options, name)) is not None:
+            require_between(name, value, 0)
+
+
 def require_count(name: str, value: int, least: int = 1) -> None:
     if not isinstance(value, numbers.Integral) or value < least:
         raise ValueError(f"{name} must be an integer of at least {least}, but it is {value!r}.")

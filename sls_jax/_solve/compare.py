@@ -117,9 +117,7 @@ class _Score(Method):
         self, objective: Objective, now: Iterate, key: jax.Array, room: jax.Array, tol: jax.Array
     ) -> tuple[Iterate, Move]:
         chunks = objective.chunks_for(jnp.inf if objective.finite else _SCORED_SAMPLES)
-        value, size = (
-            shared.mean_loss(objective, now.x, Sample(0, chunks)),
-            objective.examples(chunks),
-        )
+        value = shared.mean_loss(objective, now.x, Sample(0, chunks))
+        size = objective.examples(chunks)
         move = shared.account(False, size, Status.STOPPED.code, jnp.zeros_like(now.x), size)
         return now._replace(value=value), move

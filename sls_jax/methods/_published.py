@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from sls_jax._core import sample_sizes, transition, trees
-from sls_jax._core.checks import require_between
+from sls_jax._core.checks import require_between, require_positive
 from sls_jax._core.result import Status
 from sls_jax._core.transition import Rule
 from sls_jax._curvature import sizes
@@ -83,9 +83,7 @@ class PaquetteScheinberg(Staged):
         require_between("p_g", self.p_g, 0, 1)
         require_between("p_f", self.p_f, 0, 1)
         require_between("p_g * p_f", self.p_g * self.p_f, 0.5, 1)
-        for name in ("kappa_g", "eps_f", "init_alpha", "max_alpha"):
-            if getattr(self, name) is not None:
-                require_between(name, getattr(self, name), 0)
+        require_positive(self, "kappa_g", "eps_f", "init_alpha", "max_alpha")
         for name in ("gradient_variance", "value_variance"):
             if getattr(self, name):
                 require_between(name, getattr(self, name), 0)
@@ -117,7 +115,7 @@ class PaquetteScheinberg(Staged):
 
         drawn = self._draw_gradient(objective, now, gradient_key, room)
         value, gradient = drawn.moments.mean[0], drawn.moments.mean[1:]
-        error = self._gradient_variance(frame, drawn.moments) / objective.examples(drawn.chunks)
+        error = _gradient_variance(self, frame, drawn.moments) / objective.examples(drawn.chunks)
         if anchored:
             known = memory.anchor.is_at(x)
             value, gradient = trees.select(known, memory.anchor[1:], (value, gradient))
@@ -181,31 +179,16 @@ class PaquetteScheinberg(Staged):
         room = jnp.minimum(room - objective.size, most)
         return objective.chunks_for(_LEAST_SHARE * objective.size), room
 
-    def _gradient_variance(self, frame: Frame, found: Moments) -> jax.Array:
-        return _given(self.gradient_variance, frame.variance(found))  # type: ignore[arg-type]
-
     def _draw_gradient(
         self, objective: Objective, now: Iterate, key: jax.Array, room: jax.Array
     ) -> Enlarged:
-        frame, anchor, alpha = now.memory.frame, now.memory.anchor, now.search.alpha
-        kappa_g, _ = accuracies_of(self, now.memory.curvature)
-
-        def needed(found: Moments) -> jax.Array:
-            norm = jnp.sqrt(found.mean[1:] @ frame.solve(found.mean[1:]))
-            variance = self._gradient_variance(frame, found)
-            size = sample_sizes.gradient_size(variance, alpha, norm, self.p_g, kappa_g)
-            # A sample whose gradients all vanish may have missed the examples that matter.
-            return jnp.where((norm == 0) & objective.finite, jnp.inf, size)
-
-        estimate: Any  # `enlarge` takes buckets as it takes moments
-        if self._anchors(objective):
-            estimate = partial(_control_variate.value_and_gradient, objective, frame, anchor, now.x)
-            guess, room = self._limits(objective, now, jnp.where(anchor.is_at(now.x), 0, room))
-            return estimates.enlarge(objective, estimate, needed, guess, key, room, evaluations=2)
-        # A step can double α, which divides the size by 4. Begin below that, and enlarge.
-        guess = jnp.maximum(now.memory.own.chunks[0] // 8, 1)
-        estimate = partial(frame.estimate, objective, now.x)
-        return estimates.enlarge(objective, estimate, needed, guess, key, room)
+        if not self._anchors(objective):
+            return draw_gradient(self, objective, now, now.memory.own.chunks[0], key, room)
+        x, frame, anchor = now.x, now.memory.frame, now.memory.anchor
+        estimate: Any = partial(_control_variate.value_and_gradient, objective, frame, anchor, x)
+        guess, room = self._limits(objective, now, jnp.where(anchor.is_at(x), 0, room))
+        needed = partial(_gradient_size, self, objective, now)
+        return estimates.enlarge(objective, estimate, needed, guess, key, room, evaluations=2)
 
     def _draw_values(
         self,
@@ -249,9 +232,34 @@ def rule_of(method: Any, curvature: jax.Array) -> Rule:
     return Rule(*alphas, getattr(method, "init_delta", None), method.theta, method.gamma)
 
 
-def accuracies_of(method: PaquetteScheinberg, curvature: jax.Array) -> tuple[jax.Array, jax.Array]:
+def accuracies_of(method: Any, curvature: jax.Array) -> tuple[jax.Array, jax.Array]:
     """κ_g and ε_f. At L/2, each kind of error is of the size of the curvature's own term."""
-    return _given(method.kappa_g, curvature / 2), _given(method.eps_f, curvature / 2)
+    eps_f = getattr(method, "eps_f", None)
+    return _given(method.kappa_g, curvature / 2), _given(eps_f, curvature / 2)
+
+
+def draw_gradient(
+    method: Any, objective: Objective, now: Iterate, latest: Any, key: jax.Array, room: jax.Array
+) -> Enlarged:
+    """A sample of Chebyshev's size, after one of the `latest` number of chunks."""
+    # A step can double α, which divides the size by 4. Begin below that, and enlarge.
+    guess = jnp.maximum(latest // 8, 1)
+    estimate: Any = partial(now.memory.frame.estimate, objective, now.x)
+    needed = partial(_gradient_size, method, objective, now)
+    return estimates.enlarge(objective, estimate, needed, guess, key, room)
+
+
+def _gradient_size(method: Any, objective: Objective, now: Iterate, found: Moments) -> jax.Array:
+    frame, (kappa_g, _) = now.memory.frame, accuracies_of(method, now.memory.curvature)
+    norm = jnp.sqrt(found.mean[1:] @ frame.solve(found.mean[1:]))
+    variance = _gradient_variance(method, frame, found)
+    size = sample_sizes.gradient_size(variance, now.search.alpha, norm, method.p_g, kappa_g)
+    # A sample whose gradients all vanish may have missed the examples that matter.
+    return jnp.where((norm == 0) & objective.finite, jnp.inf, size)
+
+
+def _gradient_variance(method: Any, frame: Frame, found: Any) -> jax.Array:
+    return _given(getattr(method, "gradient_variance", None), frame.variance(found))
 
 
 def _exact_values(

@@ -189,17 +189,13 @@ class Staged(Method):
         frame, claim = memory.frame, memory.claim
         chunks = jnp.where(claim.chunks > 0, claim.chunks, pass_chunks(objective))
         size = objective.examples(chunks)
-        cost, affordable = size, jnp.where(size <= room, chunks, 0)
-        if self.whiten and objective.finite:
-            known = jnp.all(frame.surveyed == x)
-            cost = jnp.where(known, 0, size)
-            frame, found, spread = lax.cond(
-                known,
-                lambda: (memory.frame, *memory.frame.latest()),
-                lambda: memory.frame.survey(objective, x, affordable),
-            )
-        else:
-            frame, found, spread = frame.survey(objective, x, affordable)
+        known = self.whiten and objective.finite and jnp.all(frame.surveyed == x)
+        frame, found, spread = cond(
+            known,
+            lambda: (memory.frame, *memory.frame.latest()),
+            lambda: memory.frame.survey(objective, x, jnp.where(size <= room, chunks, 0)),
+        )
+        cost = jnp.where(known, 0, size)
 
         if self.whiten:
             due = _renewal_due(now)
@@ -211,10 +207,8 @@ class Staged(Method):
         memory = memory._replace(frame=frame, wants_anchor=jnp.bool_(False), claim=claim)
         # A search along a line may be comparing with the value of its own batch, so that stays.
         value = jnp.where(jnp.isnan(value), found.value, value)
-        after, finite = (
-            _anchored(objective, Iterate(x, value, search, memory)),
-            trees.all_finite(found),
-        )
+        after = _anchored(objective, Iterate(x, value, search, memory))
+        finite = trees.all_finite(found)
         if self._anchors(objective):
             anchor = now.memory.anchor
             lower = finite & (found.value <= anchor.value + transition.round_off(anchor.value))

@@ -75,8 +75,9 @@ class Constants:
     nu: float | None = None
 
     def __post_init__(self) -> None:
-        for name in ("smoothness", "kappa_g", "eps_f"):
-            if getattr(self, name) != 0 or name == "smoothness":
+        require_between("smoothness", self.smoothness, 0)
+        for name in ("kappa_g", "eps_f"):
+            if getattr(self, name) != 0:
                 require_between(name, getattr(self, name), 0)
         require_between("p_g", self.p_g, 0, 1, closed=True)
         require_between("p_f", self.p_f, 0, 1, closed=True)

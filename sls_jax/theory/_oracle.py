@@ -15,6 +15,7 @@ from sls_jax._core import transition, trees
 from sls_jax._core.checks import require_between, require_count
 from sls_jax._core.transition import LinesearchState, Rule
 from sls_jax._core.types import Scalar
+from sls_jax.methods._frames import Point
 from sls_jax.problems import Problem
 from sls_jax.theory._constants import Constants
 from sls_jax.theory._renewal import keys_for
@@ -167,17 +168,11 @@ class _Setting(NamedTuple):
         )
 
 
-class _Point(NamedTuple):
-    x: jax.Array
-    value: jax.Array
-    gradient: jax.Array
-
-
-_Walker = tuple[_Point, LinesearchState]
+_Walker = tuple[Point, LinesearchState]
 
 
 def _first(function: Callable, setting: _Setting) -> _Walker:
-    point = _Point(setting.start, *jax.value_and_grad(function)(setting.start))
+    point = Point(setting.start, *jax.value_and_grad(function)(setting.start))
     search = transition.initial_state(setting.rule, point.x.dtype)
     return point, search._replace(delta_squared=search.alpha * (point.gradient @ point.gradient))
 
@@ -189,7 +184,7 @@ def _step(
     draws = jax.random.uniform(key, (5 + len(here.x),), here.x.dtype)
     estimate = _gradient_estimate(setting, here.gradient, search.alpha, draws[3:])
     step, slope = -search.alpha * estimate, -estimate @ estimate
-    trial = _Point(here.x + step, *jax.value_and_grad(function)(here.x + step))
+    trial = Point(here.x + step, *jax.value_and_grad(function)(here.x + step))
 
     # Where round-off would hide the change, the trapezoid rule still has it.
     change, by_slopes = trial.value - here.value, (here.gradient + trial.gradient) @ step / 2

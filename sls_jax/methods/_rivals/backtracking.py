@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from sls_jax._core import transition, trees
-from sls_jax._core.checks import require_count
+from sls_jax._core import trees
+from sls_jax._core.checks import require_count, require_positive
 from sls_jax._core.transition import Rule
 from sls_jax._objective import estimates
 from sls_jax._objective.flatten import Layout
@@ -45,7 +45,7 @@ class Backtracking(Rival):
 
     def __post_init__(self) -> None:
         Rule(theta=self.theta, gamma=self.gamma).checked()
-        shared.require_positive(self, "init_alpha")
+        require_positive(self, "init_alpha")
 
     def _batch_shape(self, size: int, layout: Layout) -> tuple[int, int]:
         return 256, 2  # it needs no variances
@@ -69,11 +69,9 @@ class Backtracking(Rival):
         slope, trial = direction @ gradient, x + search.alpha * direction
         frame, found, _ = memory.frame.survey(objective, trial, chunks)
 
-        change, slack = found.value - value, transition.round_off(value)
-        success = transition.sufficient_decrease(rule, search, change, slope, slack)
-        advanced = transition.advance(rule, search, slope, success, shared.is_usable(value, slope))
-        search = trees.select(known, advanced, search)
-        decrease, error = jnp.where(search.accepted, -change, 0), jnp.zeros_like(value)
+        change, error = found.value - value, jnp.zeros_like(value)
+        search = trees.select(known, shared.judged(rule, search, value, slope, change), search)
+        decrease = jnp.where(search.accepted, -change, 0)
         monitor, status = shared.observe_if(known, now, tol, gradient, error, decrease)
 
         cost = objective.examples(chunks)
@@ -110,7 +108,7 @@ class StochasticBacktracking(Rival):
     def __post_init__(self) -> None:
         Rule(theta=self.theta, gamma=self.gamma).checked()
         require_count("batch_size", self.batch_size, 2)
-        shared.require_positive(self, "init_alpha", "max_alpha")
+        require_positive(self, "init_alpha", "max_alpha")
 
     def _batch_shape(self, size: int, layout: Layout) -> tuple[int, int]:
         return min(self.batch_size, 256), 2
@@ -131,9 +129,7 @@ class StochasticBacktracking(Rival):
         direction = -memory.frame.solve(gradient)
         slope, trial = direction @ gradient, x + search.alpha * direction
         before, after, change = estimates.values(objective, x, trial, for_values).mean
-        slack = transition.round_off(before)
-        success = transition.sufficient_decrease(rule, search, change, slope, slack)
-        search = transition.advance(rule, search, slope, success, shared.is_usable(before, slope))
+        search = shared.judged(rule, search, before, slope, change)
 
         # A collapse of α would pass for convergence, so only exact gradients count as evidence.
         error = shared.gradient_error(objective, gradient, jnp.inf, chunks)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from sls_jax._core import transition, trees
-from sls_jax._core.checks import require_between
+from sls_jax._core.checks import require_between, require_positive
 from sls_jax._core.transition import Rule
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Objective
@@ -56,7 +56,7 @@ class Bollapragada(Rival):
     def __post_init__(self) -> None:
         if self.test not in ("inner-product", "norm"):
             raise ValueError(f"test must be 'inner-product' or 'norm', but it is {self.test!r}.")
-        shared.require_positive(self, "tolerance", "orthogonal_tolerance")
+        require_positive(self, "tolerance", "orthogonal_tolerance")
         require_between("gamma", self.gamma, 1)
 
     def _batch_shape(self, size: int, layout: Layout) -> tuple[int, int]:
@@ -86,10 +86,8 @@ class Bollapragada(Rival):
         sums = Buckets.of(objective, point, shared.window(start, chunks))
         found = sums.mean[0]
 
-        slope, change, slack = direction @ gradient, found - value, transition.round_off(value)
-        success = transition.sufficient_decrease(rule, search, change, slope, slack)
-        advanced = transition.advance(rule, search, slope, success, shared.is_usable(value, slope))
-        search = trees.select(tried, advanced, search)
+        slope, change = direction @ gradient, found - value
+        search = trees.select(tried, shared.judged(rule, search, value, slope, change), search)
         accepted, ended = tried & search.accepted, tried & (search.accepted | search.skipped)
         decrease = jnp.where(accepted, -change, 0)
         monitor, status = shared.observe_if(

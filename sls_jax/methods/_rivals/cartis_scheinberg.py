@@ -6,15 +6,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from sls_jax._core import sample_sizes, transition, trees
-from sls_jax._core.checks import require_between
+from sls_jax._core import transition, trees
+from sls_jax._core.checks import require_between, require_positive
 from sls_jax._core.result import Status
 from sls_jax._core.transition import Rule
-from sls_jax._objective import estimates
-from sls_jax._objective.estimates import Enlarged, Moments
 from sls_jax._objective.mean_loss import Objective, Sample
 from sls_jax.methods._base import Iterate, Move
-from sls_jax.methods._published import rule_of
+from sls_jax.methods._published import draw_gradient, rule_of
 from sls_jax.methods._rivals import shared
 from sls_jax.methods._rivals.shared import Rival
 
@@ -50,7 +48,7 @@ class CartisScheinberg(Rival):
     def __post_init__(self) -> None:
         Rule(theta=self.theta, gamma=self.gamma).checked()
         require_between("p_g", self.p_g, 0.5, 1)
-        shared.require_positive(self, "kappa_g", "init_alpha", "max_alpha")
+        require_positive(self, "kappa_g", "init_alpha", "max_alpha")
 
     def _rule(self, curvature: jax.Array) -> Rule:
         return rule_of(self, curvature)
@@ -64,7 +62,8 @@ class CartisScheinberg(Rival):
         x, value, search, memory = now
         rule, frame = self._rule(memory.curvature), memory.frame
         known = self.whiten | (memory.own.chunks > 0)  # a stage has evaluated its first point
-        drawn = self._draw_gradient(objective, now, key, jnp.where(known, room - objective.size, 0))
+        spare = jnp.where(known, room - objective.size, 0)
+        drawn = draw_gradient(self, objective, now, memory.own.chunks, key, spare)
         gradient = drawn.moments.mean[1:]
         direction = -frame.solve(gradient)
         slope, trial = direction @ gradient, x + search.alpha * direction
@@ -88,28 +87,8 @@ class CartisScheinberg(Rival):
         own = Sampled(jnp.maximum(drawn.chunks, 1))
         memory = memory._replace(frame=frame, monitor=monitor, own=own)
 
-        status, tested = (
-            jnp.where(chunks > 0, status, Status.BUDGET.code),
-            objective.examples(chunks),
-        )
+        tested = objective.examples(chunks)
+        status = jnp.where(chunks > 0, status, Status.BUDGET.code)
         move = shared.account(known & (chunks > 0), drawn.cost + tested, status, gradient, tested)
         move = move._replace(gradient_size=objective.examples(drawn.chunks))
         return Iterate(x, value, search, memory), move
-
-    def _draw_gradient(
-        self, objective: Objective, now: Iterate, key: jax.Array, room: jax.Array
-    ) -> Enlarged:
-        frame = now.memory.frame
-        kappa_g = now.memory.curvature / 2 if self.kappa_g is None else self.kappa_g
-
-        def needed(found: Moments) -> jax.Array:
-            variance = frame.variance(found)
-            norm = jnp.sqrt(found.mean[1:] @ frame.solve(found.mean[1:]))
-            size = sample_sizes.gradient_size(variance, now.search.alpha, norm, self.p_g, kappa_g)
-            return jnp.where(norm == 0, jnp.inf, size)
-
-        def estimate(sample: Sample) -> Moments:
-            return frame.estimate(objective, now.x, sample)
-
-        guess = jnp.maximum(now.memory.own.chunks // 8, 1)  # as in `PaquetteScheinberg`
-        return estimates.enlarge(objective, estimate, needed, guess, key, room)

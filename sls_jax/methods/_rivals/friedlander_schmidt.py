@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from sls_jax._core import transition, trees
+from sls_jax._core import trees
 from sls_jax._core.checks import require_between, require_count
 from sls_jax._core.transition import Rule
 from sls_jax._curvature.lbfgs import Pairs
@@ -85,9 +85,7 @@ class FriedlanderSchmidt(Rival):
         # A rejection moves α to the minimum of the interpolating parabola, within limits.
         shrink = jnp.clip(jnp.fmin(2 - 2 * change / (search.alpha * slope), 10), 2, 10)
         rule = self._rule(curvature)._replace(shrink=shrink)
-        slack = transition.round_off(value)
-        success = transition.sufficient_decrease(rule, search, change, slope, slack)
-        advanced = transition.advance(rule, search, slope, success, shared.is_usable(value, slope))
+        advanced = shared.judged(rule, search, value, slope, change)
         accepted, ended = tried & advanced.accepted, tried & (advanced.accepted | advanced.skipped)
         decrease = jnp.where(accepted, -change, 0)
         monitor, status = shared.observe_if(

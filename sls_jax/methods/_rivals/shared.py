@@ -5,8 +5,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from sls_jax._core import trees
-from sls_jax._core.checks import require_between
+from sls_jax._core import transition, trees
 from sls_jax._core.result import Status
 from sls_jax._core.transition import LinesearchState, Rule
 from sls_jax._objective import estimates
@@ -15,7 +14,7 @@ from sls_jax._objective.mean_loss import Objective, Sample
 from sls_jax._objective.sources import Chunk
 from sls_jax._stopping.tolerance import Tolerance
 from sls_jax.methods import _staged
-from sls_jax.methods._base import Iterate, Method, Move
+from sls_jax.methods._base import Iterate, Move
 from sls_jax.methods._monitor import Monitor
 
 _STREAM_CHUNKS = 2**30  # windows of a stream start anywhere in so many, and still end within int32
@@ -115,7 +114,10 @@ def is_usable(value: jax.Array, slope: jax.Array) -> jax.Array:
     return jnp.isfinite(value) & jnp.isfinite(slope) & (slope < 0)
 
 
-def require_positive(method: Method, *names: str) -> None:
-    for name in names:
-        if getattr(method, name) is not None:
-            require_between(name, getattr(method, name), 0)
+def judged(
+    rule: Rule, search: LinesearchState, value: jax.Array, slope: jax.Array, change: jax.Array
+) -> LinesearchState:
+    """The state after Armijo's test of a step from a point with this value."""
+    slack = transition.round_off(value)
+    success = transition.sufficient_decrease(rule, search, change, slope, slack)
+    return transition.advance(rule, search, slope, success, is_usable(value, slope))
