@@ -1,4 +1,5 @@
 import collections
+import gc
 import os
 import shutil
 import tempfile
@@ -14,6 +15,8 @@ os.environ.setdefault(
     + " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11)),
 )
 jax.config.update("jax_num_cpu_devices", 8)
+# Tracing makes millions of objects that live long, and the collector would visit them all often.
+gc.set_threshold(100_000)
 
 
 def pytest_configure(config):

@@ -4,6 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import sls_jax as sls
+
+
+class FirstSteps(sls.methods.Backtracking):
+    """For a test of `solver` that ends before any claim, and so need not compile a certificate."""
+
+    _move = sls.methods.Backtracking._search
+
 
 def squared_error(weights, example):
     return (example[0] @ weights - example[1]) ** 2 / 2

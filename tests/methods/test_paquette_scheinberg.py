@@ -25,10 +25,20 @@ def gaussian(key, n):
     return jax.random.normal(key, (n, 2))
 
 
-def first_trials(method, data=gaussian):
-    init, step = sls.solver(noisy_bowl, method)
-    keys = jax.random.split(jax.random.key(0), DRAWS)
-    state = jax.jit(lambda: jax.lax.map(lambda key: step(init(START, data, key=key), data), keys))()
+class OnlyTrials(PaquetteScheinberg):
+    """With its constants given, a run begins with a trial. The other moves need not compile."""
+
+    _move = PaquetteScheinberg._attempt
+
+
+def first_trials(method, rows=None):
+    init, step = sls.solver(noisy_bowl, OnlyTrials(**dataclasses.asdict(method)))
+
+    def trials(keys, rows):
+        data = gaussian if rows is None else rows
+        return jax.lax.map(lambda key: step(init(START, data, key=key), data), keys)
+
+    state = jax.jit(trials)(jax.random.split(jax.random.key(0), DRAWS), rows)
     progress = opened(state)
     latest = progress.iterate.memory.own
     gradient, values = np.asarray(latest.gradient), np.asarray(latest.values)
@@ -45,7 +55,7 @@ BASE = PaquetteScheinberg(kappa_g=0.5, eps_f=1.0, init_alpha=0.5, max_alpha=1.0,
 def test_accuracy_events_are_as_likely_as_promised(bounds, finite):
     half = np.random.default_rng(0).normal(size=(20_000, 2)).astype(np.float32)
     method = dataclasses.replace(BASE, **bounds)
-    gradient, errors, sizes = first_trials(method, np.vstack([half, -half]) if finite else gaussian)
+    gradient, errors, sizes = first_trials(method, np.vstack([half, -half]) if finite else None)
     reach = method.init_alpha * np.linalg.norm(gradient, axis=1)
     assert np.mean(np.linalg.norm(gradient - START, axis=1) <= method.kappa_g * reach) >= method.p_g
     assert np.mean(abs(errors).max(1) <= method.eps_f * reach**2) >= method.p_f

@@ -95,6 +95,15 @@ def test_a_resumed_run_is_the_same_run(name, tmp_path):
     np.testing.assert_array_equal(resumed.value, whole.value[: len(resumed.value)])
 
 
+def test_a_claim_that_the_budget_left_unexamined_is_examined_on_resuming(tmp_path):
+    whole = run("backtracking", 2000)
+    short = run("backtracking", whole.history.passes[-1] + 2, checkpoint=tmp_path)
+    assert short.status == "budget" and short.passes == whole.history.passes[-1] + 1
+    resumed = run("backtracking", 2000, checkpoint=tmp_path)
+    assert resumed.success and (resumed.samples, resumed.value) == (whole.samples, whole.value)
+    np.testing.assert_equal(resumed.history, whole.history)
+
+
 # The trials, the evaluations and the parameters after 20 passes, as release 0.1 gave them.
 RELEASED = {
     "paquette-scheinberg": (10, 20336, [3.162083, -2.052158, 1.410817, 1.688257]),

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from fits import least_squares, regression, regression_stream, squared_error
+from fits import FirstSteps, least_squares, regression, regression_stream, squared_error
 from jax import lax
 
 import sls_jax as sls
@@ -164,7 +164,7 @@ def test_minimize_and_solver_follow_an_array_that_changes_in_place(caplog):
     np.testing.assert_allclose(found, least_squares(*data) + 1, atol=1e-3)
     assert "Compiling" not in caplog.text
 
-    init, step = sls.solver(loss, "backtracking")
+    init, step = sls.solver(loss, FirstSteps())
     first = step(init(start, data), data)
     offset += 1
     assert step(init(start, data), data).value > first.value
