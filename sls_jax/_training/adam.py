@@ -176,8 +176,11 @@ def adam_linesearch(
 
         def measure() -> Judgement:
             sample = progress.sample(params, average.mean, grad, value_fn, mean)
+            warmth = jnp.minimum(age / rates.horizon(planned_steps(), age.dtype)[1], 1)
             throttle = jnp.max(jnp.where(pace.shares > 0, factors, 0))
-            return progress.judged(rule, search, state.progress, sample, gap / age, throttle)
+            return progress.judged(
+                rule, search, state.progress, sample, gap / age, throttle, warmth
+            )
 
         starting, due = progress.starting(search), usable & (step % gap == 0)
         skipped = transition.advance(rule, search, search.alpha, False, usable=False)

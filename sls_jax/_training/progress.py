@@ -67,6 +67,7 @@ def judged(
     measured: tuple[jax.Array, jax.Array],
     ageing: jax.Array,
     throttle: jax.Array,
+    warmth: jax.Array,
 ) -> tuple[LinesearchState, ProgressState]:
     """One row of the table, with the noise as δ², and a γ that grows with the verdict's margin.
 
@@ -75,6 +76,7 @@ def judged(
         ageing: The steps that this trial stands for, over the age of the run.
         throttle: The rate over α. Progress per noise falls about as the rate rises, so this factor
             judges the full α while a warm-up still holds it back, and keeps α from undoing a decay.
+        warmth: The share of the warm-up that has passed.
     """
     weight = -jnp.expm1(-_MEMORY * ageing)
     bound = jnp.where(means.spread > 0, _OUTLIER * means.spread, transition.CEILING)
@@ -85,7 +87,8 @@ def judged(
     progress = throttle * means.mean_progress
     noise = jnp.maximum(abs(means.mean_noise), transition.FLOOR)
     doubt = throttle * means.spread * jnp.sqrt(weight) / 2  # about the error of that mean
-    least = _LEAST_PROGRESS * noise
+    # A checkpoint makes little progress at first at any rate, so an early verdict is milder.
+    least = _LEAST_PROGRESS * noise * jnp.sqrt(warmth)
     margin = abs(progress - jnp.clip(progress, least, noise))
     margin *= (doubt > 0) / (abs(progress) + noise + doubt)
     rule = rule._replace(gamma=jnp.exp(_SPEED * ageing * margin))

@@ -82,21 +82,22 @@ def first_alpha(
     One batch supports very little where its curvature is its own, as with BatchNorm. A short run
     could not make up for such a start, so there the sizes may raise it further.
     """
-    suggested = _REACH * typical_size / jnp.sqrt(_horizon(total_steps, supported.dtype)[0])
+    suggested = _REACH * typical_size / jnp.sqrt(horizon(total_steps, supported.dtype)[0])
     least = jnp.minimum(suggested / _DISCORD, _DISCORD * supported)
     return jnp.maximum(jnp.clip(suggested, supported, _GAIN * supported), least)
 
 
 def schedule(step: jax.Array, total_steps: int | jax.Array | None) -> jax.Array:
     """The factor for warm-up and decay at `step`, which counts from 1."""
-    horizon, warmup = _horizon(total_steps, step.dtype)
-    decay = jnp.maximum(horizon - step + 1, 1) / (horizon + 1 - warmup)
+    length, warmup = horizon(total_steps, step.dtype)
+    decay = jnp.maximum(length - step + 1, 1) / (length + 1 - warmup)
     return jnp.minimum(step / warmup, 1 if total_steps is None else decay)
 
 
-def _horizon(total_steps: int | jax.Array | None, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array]:
-    horizon = jnp.asarray(_OPEN_HORIZON if total_steps is None else total_steps, dtype)
-    return horizon, jnp.maximum(_WARMUP_FRACTION * horizon, 1)
+def horizon(total_steps: int | jax.Array | None, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array]:
+    """The length of the run and of its warm-up."""
+    length = jnp.asarray(_OPEN_HORIZON if total_steps is None else total_steps, dtype)
+    return length, jnp.maximum(_WARMUP_FRACTION * length, 1)
 
 
 def scales(rate_scale: PyTree, params: PyTree, count: jax.Array) -> jax.Array:
