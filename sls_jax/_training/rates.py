@@ -71,7 +71,7 @@ def shared_out(pace: PaceState, gradient: PyTree, mean: Mean) -> tuple[PaceState
 def times(factors: jax.Array, tree: PyTree) -> PyTree:
     """Each leaf times its entry of `factors`."""
     leaves, structure = jax.tree.flatten(tree)
-    return structure.unflatten([factors[index] * leaf for index, leaf in enumerate(leaves)])
+    return jax.tree.unflatten(structure, [factors[i] * leaf for i, leaf in enumerate(leaves)])
 
 
 def first_alpha(

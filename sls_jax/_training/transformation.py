@@ -145,7 +145,7 @@ def linesearch_state(opt_state: PyTree) -> LinesearchState:
     return found[0]
 
 
-def scaled(alpha: jax.Array, direction: PyTree, params: PyTree) -> PyTree:
+def scaled(alpha: Scalar, direction: PyTree, params: PyTree) -> PyTree:
     """α·direction, rounded once to the direction's dtype. Integer parameters get zeros."""
 
     def scale(d: jax.Array, param: jax.Array) -> jax.Array | None:
