@@ -151,15 +151,17 @@ def adam_linesearch(
         gradient, unit = gradients.unitless(gradient, magnitude, state.gradient_unit)
         ascent, second_moment = precondition.update(gradient, state.preconditioner, wide)
         velocity, first_moment = momentum.update(ascent, state.momentum)
-        if isinstance(weight_decay, jax.Array) or weight_decay:
-            factor = options.at_step(weight_decay, state.num_steps)
-            velocity = _decayed(velocity, wide, factor, mask)
-
         search = options.within_cap(rule, state.linesearch)
         step = optax.safe_increment(state.num_steps)
         age = step.astype(search.alpha.dtype)
         factors = rates.scales(rate_scale, params, state.num_steps)
         factors *= rates.schedule(age, planned_steps())
+        if isinstance(weight_decay, jax.Array) or weight_decay:
+            decay = options.at_step(weight_decay, state.num_steps)
+            velocity = _decayed(velocity, wide, decay, mask)
+            # Trials do not see the decay, which diverges once a step carries a weight past zero.
+            most = 1 / (decay * jnp.max(factors * pace.shares))
+            search = search._replace(alpha=jnp.fmin(search.alpha, most).astype(age.dtype))
         average = averaging.including(state.average, params)
         usable = finite & (magnitude > 0)
         gap = progress.gap(step, trial_every)

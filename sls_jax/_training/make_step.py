@@ -126,8 +126,10 @@ def searched_update(
     value_fn: ValueFn,
 ) -> tuple[PyTree, optax.OptState]:
     """`opt.update` with the keywords that it takes."""
-    update, ours = optax.with_extra_args_support(opt).update, own_keywords(opt_state, params)
-    return update(grad, opt_state, params, value=value, grad=grad, value_fn=value_fn, **ours)
+    if isinstance(opt, optax.GradientTransformation):  # MultiSteps is none, yet passes keywords on
+        opt = optax.with_extra_args_support(opt)
+    ours = own_keywords(opt_state, params)
+    return opt.update(grad, opt_state, params, value=value, grad=grad, value_fn=value_fn, **ours)
 
 
 def own_keywords(opt_state: optax.OptState, params: PyTree) -> dict[str, PyTree]:
