@@ -48,7 +48,8 @@ def differentiable(
             free = (lower < x) & (x < upper) & ((x != 0) | (l1 == 0))
 
         def with_free_fixed(changed: dict[int, jax.Array]) -> tuple[jax.Array, ...]:
-            inputs, point = tree.unflatten([changed.get(*pair) for pair in enumerate(leaves)]), x
+            inputs = jax.tree.unflatten(tree, [changed.get(*pair) for pair in enumerate(leaves)])
+            point = x
             if inputs.constraints is not None:
                 lower, upper, _ = inputs.constraints
                 point = jnp.where(x <= lower, lower, jnp.where(x >= upper, upper, x))
@@ -68,8 +69,8 @@ def differentiable(
         both = jnp.append(held + free * step, change)
         every = sum(change.sum().real.astype(x.dtype) for change in changes.values())
         both += _nan_unless(found.success, jnp.zeros_like(both) + every)
-        constant = np.zeros((), jax.dtypes.float0), 0 * found.passes, jnp.zeros_like(x)
-        return found, Solution(both[:-1], both[-1], *constant)
+        no_tangent: Any = np.zeros((), jax.dtypes.float0)
+        return found, Solution(both[:-1], both[-1], no_tangent, 0 * found.passes, jnp.zeros_like(x))
 
     solved.defjvp(derivative, symbolic_zeros=True)
     return solved
