@@ -1,6 +1,6 @@
 """Thousands of small fits with `argmin`, beside the usual loops and optimistix.
 
-python -m benchmarks.many_fits [million]
+python -m benchmarks.many_fits [one | million]
 
 Each JAX solver runs in a new process, from NumPy data, in float32. A first call includes tracing
 and compilation. A fit agrees if its loss is within 1e-4 of the loop's, in float64. optimistix is
@@ -116,6 +116,22 @@ def against_loops():
     print_table(["Speed against the loop", "", "First call", "Warm", "Agree", "Successes"], rows)
 
 
+def one_at_a_time():
+    start, data = curves(50)
+
+    def ours():
+        return [sls.minimize(curve_loss, start, (TIMES, y)).params for y in data[1]]
+
+    seconds = [timed(run, 3)[1] / 50 for run in (ours, lambda: curve_fit_loop(start, data))]
+    cells = *(f"{1e3 * time:.2f}" for time in seconds), f"{seconds[0] / seconds[1]:.0f}"
+    print_table(["A warm `minimize`, ms", "`curve_fit`, ms", "Ratio"], [cells])
+
+
+def a_million():
+    header = ["Curves, 1,000 at a time", "Seconds", "Working memory, MB", "Successes"]
+    print_table(header, [in_batches(fits) for fits in (10_000, 1_000_000)])
+
+
 def in_batches(fits):
     start, (_, y) = curves(fits)
     y = jax.device_put(y)
@@ -132,11 +148,9 @@ def in_batches(fits):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("table", nargs="?", choices=["loops", "million"], default="loops")
-    if parser.parse_args().table == "loops":
-        return against_loops()
-    header = ["Curves, 1,000 at a time", "Seconds", "Working memory, MB", "Successes"]
-    return print_table(header, [in_batches(fits) for fits in (10_000, 1_000_000)])
+    tables = {"loops": against_loops, "one": one_at_a_time, "million": a_million}
+    parser.add_argument("table", nargs="?", choices=tables, default="loops")
+    tables[parser.parse_args().table]()
 
 
 if __name__ == "__main__":
