@@ -74,7 +74,9 @@ def agreement(site: Site, noise: jax.Array, wanted: jax.Array, room: Any) -> Agr
     holds = (count > 0) & convex & ~persisting.any() & ~bent
     if (constraints := site.landscape.constraints) is not None:
         # What the constraints hold must still be held at the end of Newton's step.
-        slope = constraints.face(at.x, at.gradient + turn / multiple).gradient
+        # The multiple may have run into an edge, and so turned the slopes more than in proportion.
+        share = xp.fmin(1 / multiple, xp.sqrt(2 * model.gap / (turn @ moved)))
+        slope = constraints.face(at.x, at.gradient + share * turn).gradient
         holds &= site.exact | (face.free | (abs(slope) <= CLEAR * noise)).all()
     persisting &= count > 1
     onwards = xp.where(persisting & (newton * gradient < 0), multiple * newton, 0)
