@@ -51,7 +51,7 @@ def attached(data: Any, weights: Any, dtype: Any, axis_name: Hashable | None = N
     if callable(data):
         raise ValueError("A stream has no rows to weight. Draw a weight with each example instead.")
     if isinstance(weights, jax.core.Tracer):
-        _require_length(weights.shape, user_data.length(data))
+        require_length(weights.shape, user_data.length(data))
         mean = (weights := weights.astype(dtype)).mean()
         mean = mean if axis_name is None else lax.pmean(mean, axis_name)
         return Weighted(data, jnp.where(weights >= 0, weights / mean, jnp.nan))
@@ -67,7 +67,7 @@ def checked(weights: Any, rows: int, name: str = "weights") -> np.ndarray:
         raise TypeError(
             f"{name} must be real numbers with none missing, but they are {weights!r:.60}."
         )
-    _require_length(found.shape, rows, name)
+    require_length(found.shape, rows, name)
     if (bad := ~(np.isfinite(found) & (found >= 0))).any():
         raise ValueError(
             f"{name} must be finite and not negative, but row {bad.argmax()} has "
@@ -78,9 +78,9 @@ def checked(weights: Any, rows: int, name: str = "weights") -> np.ndarray:
     return found.astype(float)
 
 
-def _require_length(shape: tuple[int, ...], rows: int, name: str = "weights") -> None:
+def require_length(shape: Any, rows: int, name: str = "weights", entry: str = "number") -> None:
     if shape != (rows,):
         raise ValueError(
-            f"{name} must have one number for each row of the data, and so the shape ({rows},), "
+            f"{name} must have one {entry} for each row of the data, and so the shape ({rows},), "
             f"but the shape is {shape}."
         )

@@ -137,6 +137,24 @@ def test_a_sharp_bend_is_refused_and_a_wide_one_is_not(width, ridge):
             sls.covariance(absolute, w, data, args)
 
 
+def test_errors_near_a_kink_are_right_or_refused():
+    noise, accepted = stats.norm.ppf((np.arange(10**5) + 0.5) / 10**5), 0
+    for width in (0.01, 0.03, 0.3):
+        lengths = np.hypot(noise, width)
+        true = np.std(noise / lengths) / np.mean(width**2 / lengths**3) / np.sqrt(1000)
+        for seed in range(10):
+            data, args = (CLEAN[:1000], np.random.default_rng(seed).normal(size=1000)), (width, 0.0)
+            w = sls.minimize(absolute, np.zeros(3), data, args, max_passes=300).params
+            try:
+                errors = sls.covariance(absolute, w, data, args).standard_errors
+            except ValueError as error:
+                assert "kink" in str(error)
+            else:
+                accepted += 1
+                np.testing.assert_allclose(errors, true, rtol=0.3)
+    assert accepted >= 10
+
+
 @pytest.mark.parametrize("ridge", [0.0, 0.01])
 def test_so_is_a_kink(ridge):
     def loss(w, y):
@@ -172,6 +190,14 @@ def test_random_draws_are_those_of_the_fit():
     gain = fixed.mean() / np.mean(fixed**2)
     found = sls.covariance(lambda w, y: jnp.mean((w * draws() - y) ** 2), gain * Y.mean(), Y)
     assert found.standard_errors == pytest.approx(gain * Y.std() / np.sqrt(ROWS), 1e-5)
+
+
+def test_random_draws_and_a_column_of_years():
+    def loss(w, example):
+        return squares(w, example) * jax.random.uniform(jax.random.key(0))
+
+    errors = sls.covariance(loss, BEST, (X, Y)).standard_errors
+    np.testing.assert_allclose(errors, np.sqrt(np.diag(SANDWICH)), rtol=1e-3)
 
 
 def test_sharded_data():

@@ -13,7 +13,7 @@ _LASTING = 0.5  # curvature that a second look finds to be less than this share 
 _MISMATCH = 1 / 3  # between the Hessian and the curvature over two standard errors
 _MAX_SHARE = 0.75  # of one row in a parameter's curvature: the error is then about half its due
 _NO_SPREAD = 1e-12  # of the largest variance
-_DRAWS = 8
+_SUSPECTS = 8  # parameters that are looked at row by row, which takes a sweep for each
 _NAMES_SHOWN = 8
 
 
@@ -96,28 +96,24 @@ def require_spread(params: PyTree, basis: np.ndarray, spread: np.ndarray) -> Non
 def require_smooth(sweeps: Sweeps, params: PyTree, basis: np.ndarray, errors: np.ndarray) -> None:
     """Across each parameter's 95% interval, the slope must change about as the Hessian says.
 
-    A smooth loss that is far from quadratic fails too, but 16 times less at a quarter of the way.
+    Near a kink, a few rows hold all the curvature, and other rows do so a little way off. The sum
+    may then agree by chance, so twice its standard deviation counts too. A smooth loss that is far
+    from quadratic fails as well, but its rows change 16 times less over a quarter of the way.
     """
-    x, variances = flat(params), np.sum(basis**2, 1)
+    x, variances, weights = flat(params), np.sum(basis**2, 1), sweeps.units.weights
     steps = (errors / variances)[:, None] * basis @ basis.T  # the others follow, to stay lowest
-
-    def excess(length: float, chosen: np.ndarray) -> np.ndarray:
-        points = x + length * np.vstack([steps[chosen], -steps[chosen]])
-        ahead, behind = np.split(sweeps.gradients(points), 2)
-        turns = np.sum((ahead - behind) * steps[chosen], 1) / (2 * length)
-        found = np.zeros(len(x))
-        found[chosen] = turns * variances[chosen] / errors[chosen] ** 2 - 1
-        return found
-
+    ahead, behind = np.split(sweeps.gradients(x + 2 * np.vstack([steps, -steps])), 2)
+    bent = np.zeros(len(x), bool)
     with np.errstate(all="ignore"):
-        far = excess(2, errors > 0)
-        near = excess(1 / 2, ~(abs(far) <= _MISMATCH))
-        nearest = excess(1 / 8, near > 1)
-    # The fit may sit on a narrow bend, which then lends too much curvature, or beside it.
-    on = (far > -1) & (far < 0) & (abs(near) > -far / 8)
-    beside = (near > 1) & ~(near < abs(far) / 2) & ((far > 1) | (nearest > near))
-    if (on | beside).any():
-        raise _not_smooth((on | beside)[:, None], params)
+        expected = errors**2 / variances
+        mismatch = abs(np.sum((ahead - behind) * steps, 1) / 4 / expected - 1)
+        for index in np.argsort(-mismatch)[:_SUSPECTS]:
+            here, near, far = sweeps.curvatures(x, steps[index], [1 / 32, 1 / 2, 2])
+            deviation = np.sqrt(weights @ (far - here) ** 2) / weights.sum() / expected[index]
+            sharp = weights @ abs(near - here) > weights @ abs(far - here) / 8
+            bent[index] = sharp and mismatch[index] + 2 * deviation > _MISMATCH
+    if bent.any():
+        raise _not_smooth(bent[:, None], params)
 
 
 def require_low_leverage(
@@ -129,14 +125,14 @@ def require_low_leverage(
     parameters that this points to, each row's share of the curvature is then measured.
     """
     x, variances = flat(params), np.sum(basis**2, 1)
-    directions = _signs(np.clip(len(x), _DRAWS, DIRECTIONS), len(x)) @ basis.T
-    products = sweeps.hessian_times(x, directions, seed=0) @ basis @ basis.T
+    shape = np.clip(len(x), _SUSPECTS, DIRECTIONS), len(x)
+    directions = np.random.default_rng(0).choice([-1.0, 1.0], shape) @ basis.T
+    products = sweeps.hessian_times(x, directions, signed=True) @ basis @ basis.T
     leverage, decided = np.mean(products**2, 0) / variances, np.zeros(len(x), bool)
-    for index in np.argsort(-leverage)[: min(_DRAWS, np.sum(leverage > _MAX_SHARE**2 / 8))]:
+    for index in np.argsort(-leverage)[: min(_SUSPECTS, np.sum(leverage > _MAX_SHARE**2 / 8))]:
         length = max(errors[index] / 100, sweeps.eps**0.5 * abs(x[index]))
-        step = length * basis @ basis[index] / variances[index]
-        turns = sweeps.slopes(x + step, step) - sweeps.slopes(x - step, step)
-        decided[index] = sweeps.units.largest_share(turns) > _MAX_SHARE
+        (by_row,) = sweeps.curvatures(x, length * basis @ basis[index] / variances[index], [1.0])
+        decided[index] = sweeps.units.largest_share(by_row) > _MAX_SHARE
     if decided.any():
         unit = "row" if sweeps.units.groups is None else "group"
         raise ValueError(
@@ -144,10 +140,6 @@ def require_low_leverage(
             f"{_listed(decided[:, None], params)}. Merge rare levels and look for outliers. If the "
             'loss is a negative log-likelihood of independent rows, use kind="hessian".'
         )
-
-
-def _signs(*shape: int) -> np.ndarray:
-    return np.random.default_rng(0).choice([-1.0, 1.0], shape)
 
 
 def _relative(basis: np.ndarray, directions: np.ndarray) -> np.ndarray:

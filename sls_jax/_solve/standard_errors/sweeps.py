@@ -14,12 +14,14 @@ from sls_jax._core import trees
 from sls_jax._core.types import PyTree
 from sls_jax._curvature import hessian
 from sls_jax._objective import integers, loss_checks, precision, programs, user_data
+from sls_jax._objective.chunks import rounded_up
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.loss_checks import Loss
 from sls_jax._solve.standard_errors.units import Units
 
 DIRECTIONS = 32  # Hessian-vector products at a time
 _MAX_ROWS = 4096
+_MAX_NARROW_ROWS = 256  # a longer sum in float32 rounds away the curvature of a column of years
 _MAX_ENTRIES = 2**22  # of a chunk's gradients
 
 
@@ -48,8 +50,8 @@ class Sweeps:
             loss, values, jaxpr = loss_checks.traced(loss, like, example, args)
             integers.require_no_overflow(jaxpr, like, data, args)
             affordable = loss_checks.cost(jaxpr, like, example).rows // min(DIRECTIONS, layout.size)
-            whole = 2 ** (len(units.rows) - 1).bit_length()
-            rows = max(1, min(affordable, _MAX_ENTRIES // layout.size, _MAX_ROWS, whole))
+            most = min(_MAX_ROWS if wide else _MAX_NARROW_ROWS, rounded_up(len(units.rows)))
+            rows = max(1, min(affordable, _MAX_ENTRIES // layout.size, most))
             eps = max(float(jnp.finfo(dtype).eps) for dtype in [layout.dtype, *_narrowings(jaxpr)])
             yield cls(
                 loss, layout, data, example, jax.device_put((*args, values)), units, rows, eps
@@ -57,25 +59,33 @@ class Sweeps:
 
     def gradients(self, points: np.ndarray) -> np.ndarray:
         """Of the mean loss, at each of the points."""
-        blocks = self._in_blocks(points)
-        total = np.zeros(blocks.shape)
-        for batch, part in self._chunks():
-            weights = self._padded(self.units.weights[part])
-            for index, some in enumerate(blocks):
-                total[index] += self._run(_total_gradients, some, batch, weights)
-        return total.reshape(-1, self.layout.size)[: len(points)] / self.units.size
+        return self._mean(_gradient, points)
 
-    def slopes(self, x: np.ndarray, direction: np.ndarray) -> np.ndarray:
-        """Of each row's loss."""
-        parts = [self._run(_gradients, x, batch) @ direction for batch, _ in self._chunks()]
-        return np.concatenate(parts)[: len(self.units.rows)]
+    def hessian_times(
+        self, x: np.ndarray, directions: np.ndarray, signed: bool = False
+    ) -> np.ndarray:
+        """If `signed`, each independent part of the data gets a random sign in each product."""
+        found = self._mean(_exact_product, directions, x, signed)
+        if np.isfinite(found).all():
+            return found
+        return self._mean(_differenced_product, directions, x, signed)  # as `hessian.of_sample`
+
+    def curvatures(self, x: np.ndarray, step: np.ndarray, lengths: list[float]) -> np.ndarray:
+        """Each row's mean curvature along `step`, within each of the `lengths` from x."""
+
+        def across(length: float, batch: PyTree) -> np.ndarray:
+            ahead, behind = (self._row_gradients(x + by * step, batch) for by in (length, -length))
+            return (ahead - behind) @ step / (2 * length)
+
+        parts = [[across(length, batch) for length in lengths] for batch, _ in self._chunks()]
+        return np.hstack(parts)[:, : len(self.units.rows)]
 
     def spread(self, x: np.ndarray, gradient: np.ndarray, basis: np.ndarray) -> np.ndarray:
         """The covariance of the mean `gradient` in `basis`, judging by its independent parts."""
         weights, groups = self.units.weights, self.units.groups
         products, unfinished = np.zeros((basis.shape[1],) * 2), np.zeros(len(x))
         for batch, part in self._chunks():
-            rows = self._run(_gradients, x, batch)[: part.stop - part.start] - gradient
+            rows = self._row_gradients(x, batch)[: part.stop - part.start] - gradient
             if groups is None:
                 rows *= np.sqrt(weights[part, None])
             else:
@@ -88,23 +98,27 @@ class Sweeps:
             products += rows.T @ rows
         return products / self.units.size**2
 
-    def hessian_times(
-        self, x: np.ndarray, directions: np.ndarray, seed: int | None = None
+    def _mean(
+        self, function: Any, vectors: np.ndarray, x: np.ndarray | None = None, signed: bool = False
     ) -> np.ndarray:
-        """With a `seed`, each independent part of the data gets a random sign in each product."""
-        blocks = self._in_blocks(directions)
-        block = blocks.shape[1]
-        for function in _exact_products, _differenced_products:  # as in `hessian.of_sample`
-            total = np.zeros(blocks.shape)
-            for batch, part in self._chunks():
-                for index, some in enumerate(blocks):
-                    weights = np.tile(self.units.weights[part], (block, 1))
-                    if seed is not None:
-                        weights = self.units.signed(part, seed + index * block + np.arange(block))
-                    total[index] += self._run(function, x, batch, self._padded(weights), some)
-            if np.isfinite(total).all():
-                break
-        return total.reshape(-1, len(x))[: len(directions)] / self.units.size
+        """Of `function(loss, vector, x)` over the rows. Vectors go in blocks of one shape."""
+        size, block = self.layout.size, min(DIRECTIONS, self.layout.size)
+        blocks = np.resize(vectors, (-(-len(vectors) // block), block, size))
+        program = programs.compiled(_by_vector, (function, self.loss, self.layout))
+        total = np.zeros(blocks.shape)
+        for batch, part in self._chunks():
+            weights = np.zeros((block, self.rows), self.layout.dtype)
+            weights[:, : part.stop - part.start] = self.units.weights[part]
+            for index, some in enumerate(blocks.astype(self.layout.dtype)):
+                if signed:
+                    seeds = index * block + np.arange(block)
+                    weights[:, : part.stop - part.start] = self.units.signed(part, seeds)
+                total[index] += np.asarray(program(self.args, batch, weights, some, x))
+        return total.reshape(-1, size)[: len(vectors)] / self.units.size
+
+    def _row_gradients(self, x: np.ndarray, batch: PyTree) -> np.ndarray:
+        program = programs.compiled(_row_gradients, (self.loss, self.layout))
+        return np.asarray(program(self.args, x.astype(self.layout.dtype), batch), float)
 
     def _chunks(self) -> Iterator[tuple[PyTree, slice]]:
         """Chunks of one shape, and their places in `units`. Spare slots repeat the last row."""
@@ -113,19 +127,6 @@ class Sweeps:
             rows = self.units.rows[np.minimum(np.arange(start, start + self.rows), size - 1)]
             batch = jax.tree.map(functools.partial(_take, rows), self.data, self.example)
             yield jax.device_put(batch), slice(start, min(start + self.rows, size))
-
-    def _in_blocks(self, vectors: np.ndarray) -> np.ndarray:
-        size, block = self.layout.size, min(DIRECTIONS, self.layout.size)
-        return np.resize(vectors, (-(-len(vectors) // block), block, size))
-
-    def _padded(self, weights: np.ndarray) -> np.ndarray:
-        padded = np.zeros((*weights.shape[:-1], self.rows), self.layout.dtype)
-        padded[..., : weights.shape[-1]] = weights
-        return padded
-
-    def _run(self, function: Any, x: np.ndarray, *arrays: Any) -> np.ndarray:
-        program = programs.compiled(function, (self.loss, self.layout))
-        return np.asarray(program(self.args, x.astype(self.layout.dtype), *arrays), float)
 
 
 def _can_widen(loss: Loss, params: PyTree, data: PyTree, args: tuple[Any, ...]) -> bool:
@@ -171,30 +172,28 @@ def _take(rows: np.ndarray, leaf: Any, like: jax.ShapeDtypeStruct) -> Any:
     return np.asarray(leaf[rows], like.dtype) if isinstance(leaf, np.ndarray) else leaf[rows]
 
 
-def _total(static: Any, args: tuple[Any, ...], batch: PyTree, weights: Any, x: Any) -> jax.Array:
-    loss, layout = static
-    params = layout.unflatten(x)
-    return jnp.sum(weights * jax.vmap(lambda example: loss(params, example, *args))(batch))
-
-
-def _total_gradients(static: Any, args: Any, points: Any, batch: PyTree, weights: Any) -> Any:
-    return jax.vmap(jax.grad(functools.partial(_total, static, args, batch, weights)))(points)
-
-
-def _gradients(static: Any, args: tuple[Any, ...], x: jax.Array, batch: PyTree) -> jax.Array:
+def _row_gradients(static: Any, args: tuple[Any, ...], x: jax.Array, batch: PyTree) -> jax.Array:
     loss, layout = static
     gradient = jax.grad(lambda x, example: loss(layout.unflatten(x), example, *args))
     return jax.vmap(gradient, (None, 0))(x, batch)
 
 
-def _products(
-    by_differences: bool, static: Any, args: Any, x: Any, batch: PyTree, *by_direction: Any
-) -> jax.Array:
-    def times(weights: jax.Array, direction: jax.Array) -> jax.Array:
-        total = functools.partial(_total, static, args, batch, weights)
-        return hessian.product(total, x, by_differences)(direction.astype(x.dtype))
+def _by_vector(static: Any, args: Any, batch: PyTree, weights: Any, vectors: Any, x: Any) -> Any:
+    function, loss, layout = static
 
-    return jax.vmap(times)(*by_direction)
+    def total(weights: jax.Array, x: jax.Array) -> jax.Array:
+        params = layout.unflatten(x)
+        return jnp.sum(weights * jax.vmap(lambda example: loss(params, example, *args))(batch))
+
+    return jax.vmap(lambda w, v: function(functools.partial(total, w), v, x))(weights, vectors)
 
 
-_exact_products, _differenced_products = (functools.partial(_products, by) for by in (False, True))
+def _gradient(total: Any, point: jax.Array, _: None) -> jax.Array:
+    return jax.grad(total)(point)
+
+
+def _product(by_differences: bool, total: Any, direction: jax.Array, x: jax.Array) -> jax.Array:
+    return hessian.product(total, x.astype(direction.dtype), by_differences)(direction)
+
+
+_exact_product, _differenced_product = (functools.partial(_product, by) for by in (False, True))

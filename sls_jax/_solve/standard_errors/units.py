@@ -72,11 +72,7 @@ class Units(NamedTuple):
 
 def _numbered(groups: Any, length: int, rows: np.ndarray) -> np.ndarray:
     labels = placement.to_host(groups) if isinstance(groups, jax.Array) else np.asarray(groups)
-    if labels.shape != (length,):
-        raise ValueError(
-            f"groups must have one label for each row of the data, and so the shape ({length},), "
-            f"but the shape is {labels.shape}."
-        )
+    frequency_weights.require_length(labels.shape, length, "groups", "label")
     try:
         found, numbers = np.unique(labels[rows], return_inverse=True)
         if (found == found).all():  # NaN is not equal to itself
