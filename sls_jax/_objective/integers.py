@@ -32,7 +32,9 @@ _ELEMENTWISE: dict[str, Any] = {
     "remainder": lambda x, y: np.where(x * y > 0, np.minimum(abs(x), abs(y)), abs(y)) * np.sign(y),
     "shift_left": lambda x, y: x * 2**y,
     "shift_right_arithmetic": lambda x, y: x // 2**y,
+    "_where": np.where,
 }
+_ON_CONSTANTS: dict[str, Any] = {"and": np.bitwise_and, "shift_right_logical": np.right_shift}
 _REDUCTIONS: dict[str, Any] = {"reduce_sum": np.sum, "reduce_prod": np.prod}
 _RUNNING: dict[str, Any] = {"cumsum": np.cumsum, "cumprod": np.cumprod}
 
@@ -84,13 +86,20 @@ def _follow(closed: Any, inputs: Sequence[_Range | None]) -> list[_Range | None]
     ranges |= {var: _known(const) for var, const in consts if _is_narrow(const)}
 
     def read(atom: Any) -> _Range | None:
+        if not _is_integer(atom):
+            return None
         found = _known(atom.val) if isinstance(atom, Literal) else ranges.get(atom)
         return found and found._replace(bounds=_shaped(found.bounds, atom.aval.shape))
 
     for eqn in jaxpr.eqns:
-        given = [read(atom) if _is_integer(atom) else None for atom in eqn.invars]
+        given = list(map(read, eqn.invars))
         name = eqn.params.get("name") if eqn.primitive.name == "jit" else eqn.primitive.name
         inner = [p for p in jax.tree.leaves(eqn.params) if hasattr(p, "eqns")]
+        if name == "_where" and not all(given):
+            name = "jit"  # its condition is unknown, so it is followed like any other call
+        # For x ** y, JAX squares x six times and selects. What it does not select may wrap.
+        if name not in ("mul", "_where"):
+            _require_room(given, eqn.invars)
         given = given[name == "select_n" :]  # either case may be chosen
         integer = any(map(_is_integer, eqn.outvars))
         if inner and not (integer and name in _ELEMENTWISE):
@@ -100,26 +109,27 @@ def _follow(closed: Any, inputs: Sequence[_Range | None]) -> list[_Range | None]
             source = max((one.source for one in given if one), default="")
             results = _apply(name, eqn, [one.bounds.astype(float) for one in given if one])
             for var, bounds in zip(eqn.outvars, results, strict=False):
-                ranges[var] = _Range(bounds, source)
-                if source and name != "convert_element_type":
-                    _require_room(bounds, var.aval.dtype, source)
-                elif source and var.aval.dtype != eqn.invars[0].aval.dtype:
-                    ranges[var] = None  # the user has chosen another type
-    return [read(atom) if _is_integer(atom) else None for atom in jaxpr.outvars]
+                chosen_type = source and var.aval.dtype != eqn.invars[0].aval.dtype
+                is_cast = name == "convert_element_type"
+                ranges[var] = None if is_cast and chosen_type else _Range(bounds, source)
+    _require_room(outputs := list(map(read, jaxpr.outvars)), jaxpr.outvars)
+    return outputs
 
 
 def _apply(name: str, eqn: Any, given: list[np.ndarray]) -> Sequence[np.ndarray]:
     params, shape = eqn.params, eqn.outvars[0].aval.shape
+    aligned = [
+        x.reshape(*x.shape[:2], *[1] * (len(shape) + 2 - x.ndim), *x.shape[2:]) for x in given
+    ]
+    if name in _ON_CONSTANTS and [np.array_equal(*x) for x in given] == [True, True]:
+        return [_ON_CONSTANTS[name](*(x.astype(int) for x in aligned))]
     if name in _ELEMENTWISE or name == "integer_pow":
         function = _ELEMENTWISE.get(name, lambda x: x ** params.get("y", 1))
-        given = [
-            x.reshape(*x.shape[:2], *[1] * (len(shape) + 2 - x.ndim), *x.shape[2:]) for x in given
-        ]
-        corners = itertools.product(*((*x, np.clip(0, *x)) for x in given))
+        corners = itertools.product(*((*x, np.clip(0, *x)) for x in aligned))
         values = np.array([function(*corner) for corner in corners])
-        return [np.array([values.min(0), values.max(0)])]
+        return [np.array([np.fmin.reduce(values), np.fmax.reduce(values)])]  # 0 · ∞ is NaN
     if name == "iota":
-        return [np.array([[0], [shape[params["dimension"]] - 1]])]
+        return [_known(np.indices(shape, sparse=True)[params["dimension"]]).bounds]
     first = given[0]
     if name in _REDUCTIONS:
         return [_REDUCTIONS[name](first, tuple(axis + 2 for axis in params["axes"]))]
@@ -156,10 +166,14 @@ def _is_integer(atom: Any) -> bool:
     return getattr(atom.aval, "dtype", None) in (np.int32, np.uint32) and atom.aval.size > 0
 
 
-def _require_room(bounds: np.ndarray, dtype: Any, source: str) -> None:
-    if bounds.min() < np.iinfo(dtype).min or bounds.max() > np.iinfo(dtype).max:
-        raise OverflowError(
-            f"The loss computes with the integers in {source}, and reaches "
-            f"{max(bounds.min(), bounds.max(), key=abs):.3g}, which wraps around in JAX's {dtype}. "
-            "Convert them with .astype(float), or turn on 64 bits with jax_enable_x64."
-        )
+def _require_room(ranges: Sequence[_Range | None], atoms: Sequence[Any]) -> None:
+    for found, atom in zip(ranges, atoms, strict=True):
+        if not (found and found.source):
+            continue
+        low, high, limits = found.bounds.min(), found.bounds.max(), np.iinfo(atom.aval.dtype)
+        if low < limits.min or high > limits.max:
+            raise OverflowError(
+                f"The loss computes with the integers in {found.source}, and reaches "
+                f"{max(low, high, key=abs):.3g}, which wraps around in JAX's {limits.dtype}. "
+                "Convert them with .astype(float), or turn on 64 bits with jax_enable_x64."
+            )

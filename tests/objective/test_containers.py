@@ -59,6 +59,7 @@ WRAPS = {
     "product": (lambda n: n[0] * n[1], (1000 * N, N)),
     "constant": (lambda n: 86_400 * -n * 365, N),
     "powers": (lambda n: jnp.sum(n ** jnp.arange(4)), N),
+    "high power": (lambda n: jnp.sum(n ** jnp.array([1, 40])), 10**6 * N),
     "unsigned": (lambda n: n * n * n, N.astype(np.uint64)),
     "row": (lambda row: row[1] ** 3, np.c_[N % 2, N]),
     "sum": (jnp.sum, np.full((9, 3), 2**30)),
@@ -68,6 +69,8 @@ WRAPS = {
 }
 FITS = {
     "square": (lambda n: n**2 - n // 3 + n % 7, N),
+    "powers": (lambda n: jnp.sum(n ** jnp.arange(3)), N),
+    "powers of a row": (lambda row: jnp.sum(row[:, None] ** np.arange(3)), np.c_[N, -N]),
     "converted": (lambda n: (1.0 * n) ** 3 + n.astype(float) ** 3, N),
     "index": (lambda n: jnp.arange(4000)[2 * n + 1] ** 2, N),
     "row": (lambda row: (lambda _, b: b**3 * row[1])(*row), np.c_[10**5 * N, N % 50]),
