@@ -54,13 +54,6 @@ def compare(
         max_passes: The budget of each method. With no budget, 50.
         max_samples: The budget in evaluations. With no budget, a stream gets 1e6. The other
             arguments are those of `minimize`.
-
-    Examples:
-        >>> import numpy as np, sls_jax as sls
-        >>> loss, data = lambda mean, y: (mean - y) ** 2, np.arange(5.0)
-        >>> results = sls.compare(loss, 0.0, data, methods=["backtracking", "bollapragada"])
-        >>> print({name: round(result.value, 3) for name, result in results.items()})
-        {'backtracking': 2.0, 'bollapragada': 2.0}
     """
     finite = not callable(data)
     chosen = _labelled(methods, finite)
@@ -118,6 +111,5 @@ class _Score(Method):
     ) -> tuple[Iterate, Move]:
         chunks = objective.chunks_for(jnp.inf if objective.finite else _SCORED_SAMPLES)
         value = shared.mean_loss(objective, now.x, Sample(0, chunks))
-        size = objective.examples(chunks)
-        move = shared.account(False, size, Status.STOPPED.code, jnp.zeros_like(now.x), size)
+        move = Move.over_budget(now)._replace(status=jnp.int32(Status.STOPPED.code))
         return now._replace(value=value), move

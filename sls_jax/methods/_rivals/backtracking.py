@@ -16,7 +16,6 @@ from sls_jax.methods._base import Iterate, Move
 from sls_jax.methods._published import rule_of
 from sls_jax.methods._rivals import shared
 from sls_jax.methods._rivals.shared import Rival
-from sls_jax.methods._staged import observe
 
 
 class Exact(NamedTuple):
@@ -69,16 +68,12 @@ class Backtracking(Rival):
         slope, trial = direction @ gradient, x + search.alpha * direction
         frame, found, _ = memory.frame.survey(objective, trial, chunks)
 
-        change, error = found.value - value, jnp.zeros_like(value)
-        search = trees.select(known, shared.judged(rule, search, value, slope, change), search)
-        decrease = jnp.where(search.accepted, -change, 0)
-        monitor, status = shared.observe_if(known, now, tol, gradient, error, decrease)
-
-        cost = objective.examples(chunks)
-        move = shared.account(known, cost, status, gradient, cost)
-        x, value, gradient = trees.select(search.accepted | ~known, (*found,), (x, value, gradient))
-        memory = memory._replace(frame=frame, monitor=monitor, own=Exact(jnp.bool_(True), gradient))
-        return Iterate(x, value, search, memory), move
+        advanced = shared.judged(rule, search, value, slope, found.value - value)
+        search = trees.select(known, advanced, search)
+        own = Exact(jnp.bool_(True), jnp.where(search.accepted | ~known, found.gradient, gradient))
+        seen = Iterate(trial, found.value, search, memory._replace(frame=frame, own=own))
+        now, error = now._replace(value=value), jnp.zeros_like(value)
+        return shared.concluded(objective, now, seen, tol, known, gradient, error, chunks)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,9 +128,7 @@ class StochasticBacktracking(Rival):
 
         # A collapse of α would pass for convergence, so only exact gradients count as evidence.
         error = shared.gradient_error(objective, gradient, jnp.inf, chunks)
-        decrease = jnp.where(search.accepted, -change, 0)
-        monitor, status = observe(now, tol, before, gradient, error, decrease)
-        x, value = trees.select(search.accepted, (trial, after), (x, before))
-        size = objective.examples(chunks)
-        move = shared.account(True, 3 * size, status, gradient, size)
-        return Iterate(x, value, search, memory._replace(monitor=monitor)), move
+        now, seen = now._replace(value=before), Iterate(trial, after, search, memory)
+        tried = jnp.bool_(True)
+        made, move = shared.concluded(objective, now, seen, tol, tried, gradient, error, chunks)
+        return made, move._replace(cost=3 * move.cost)

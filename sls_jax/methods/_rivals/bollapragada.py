@@ -89,22 +89,16 @@ class Bollapragada(Rival):
         slope, change = direction @ gradient, found - value
         search = trees.select(tried, shared.judged(rule, search, value, slope, change), search)
         accepted, ended = tried & search.accepted, tried & (search.accepted | search.skipped)
-        decrease = jnp.where(accepted, -change, 0)
-        monitor, status = shared.observe_if(
-            tried, now, tol, gradient, batch.gradient_error, decrease
-        )
-        size = objective.examples(chunks)
-        move = shared.account(tried, size, status, gradient, size)
 
         # On the whole data set, an accepted trial has already evaluated the next point.
         opens = ~tried | (accepted & objective.is_exact(chunks))
-        batch = batch._replace(searching=~ended, start=start)
+        error, batch = batch.gradient_error, batch._replace(searching=~ended, start=start)
         batch = trees.select(opens, self._opened(objective, frame, batch, sums), batch)
         noise = batch.gradient_error / (batch.gradient @ frame.solve(batch.gradient))
         longer = jnp.minimum(search.alpha * jnp.fmax(1, 2 / (1 + noise)), transition.CEILING)
         search = search._replace(alpha=jnp.where(opens & batch.searching, longer, search.alpha))
-        x, value = trees.select(accepted | ~tried, (point, found), (x, value))
-        return Iterate(x, value, search, memory._replace(monitor=monitor, own=batch)), move
+        seen = Iterate(point, found, search, memory._replace(own=batch))
+        return shared.concluded(objective, now, seen, tol, tried, gradient, error, chunks)
 
     def _opened(self, objective: Objective, frame: Frame, batch: Batch, sums: Buckets) -> Batch:
         """The batch ready for a search, or else the size at which to draw it again."""

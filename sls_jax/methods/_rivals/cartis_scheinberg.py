@@ -8,7 +8,6 @@ import jax.numpy as jnp
 
 from sls_jax._core import transition, trees
 from sls_jax._core.checks import require_between, require_positive
-from sls_jax._core.result import Status
 from sls_jax._core.transition import Rule
 from sls_jax._objective.mean_loss import Objective, Sample
 from sls_jax.methods._base import Iterate, Move
@@ -81,14 +80,8 @@ class CartisScheinberg(Rival):
 
         variance = frame.variance(drawn.moments)
         error = shared.gradient_error(objective, gradient, variance, drawn.chunks)
-        decrease = jnp.where(search.accepted, value - after, 0)
-        monitor, status = shared.observe_if(known, now, tol, gradient, error, decrease)
-        x, value = trees.select(search.accepted | ~known, (trial, after), (x, value))
         own = Sampled(jnp.maximum(drawn.chunks, 1))
-        memory = memory._replace(frame=frame, monitor=monitor, own=own)
-
-        tested = objective.examples(chunks)
-        status = jnp.where(chunks > 0, status, Status.BUDGET.code)
-        move = shared.account(known & (chunks > 0), drawn.cost + tested, status, gradient, tested)
-        move = move._replace(gradient_size=objective.examples(drawn.chunks))
-        return Iterate(x, value, search, memory), move
+        seen = Iterate(trial, after, search, memory._replace(frame=frame, own=own))
+        made, move = shared.concluded(objective, now, seen, tol, known, gradient, error, chunks)
+        size = objective.examples(drawn.chunks)
+        return made, move._replace(cost=drawn.cost + move.cost, gradient_size=size)

@@ -75,7 +75,7 @@ class FriedlanderSchmidt(Rival):
     ) -> tuple[Iterate, Move]:
         x, value, search, memory = now
         curvature, frame, line = memory.curvature, memory.frame, memory.own
-        tried = line.searching
+        tried, against = line.searching, (line.gradient, line.gradient_error)
         chunks = shared.affordable(objective, objective.chunks_for(line.batch_size), room)
         start = jnp.where(tried, line.start, shared.window_start(objective, chunks, key))
         point = jnp.where(tried, x + search.alpha * line.direction, x)
@@ -87,15 +87,10 @@ class FriedlanderSchmidt(Rival):
         rule = self._rule(curvature)._replace(shrink=shrink)
         advanced = shared.judged(rule, search, value, slope, change)
         accepted, ended = tried & advanced.accepted, tried & (advanced.accepted | advanced.skipped)
-        decrease = jnp.where(accepted, -change, 0)
-        monitor, status = shared.observe_if(
-            tried, now, tol, line.gradient, line.gradient_error, decrease
-        )
-        size = objective.examples(chunks)
-        move = shared.account(tried, size, status, line.gradient, size)
 
         batch_size = jnp.where(ended, self._grown(objective, line.batch_size), line.batch_size)
-        first_alpha = size.astype(x.dtype) / objective.examples(objective.chunks_for(batch_size))
+        size = objective.examples(chunks).astype(x.dtype)
+        first_alpha = size / objective.examples(objective.chunks_for(batch_size))
         advanced = advanced._replace(alpha=jnp.where(ended, first_alpha, advanced.alpha))
         step = jnp.where(accepted, point - x, line.step)
         line = line._replace(searching=~ended, batch_size=batch_size, start=start, step=step)
@@ -103,9 +98,9 @@ class FriedlanderSchmidt(Rival):
         opens = ~tried | (accepted & objective.is_exact(chunks))
         error = shared.gradient_error(objective, found.mean[1:], frame.variance(found), chunks)
         line = trees.select(opens, _opened(line, found.mean[1:], error, memory), line)
-        x, value = trees.select(accepted | ~tried, (point, found.mean[0]), (x, value))
         search = trees.select(tried, advanced, search)
-        return Iterate(x, value, search, memory._replace(monitor=monitor, own=line)), move
+        seen = Iterate(point, found.mean[0], search, memory._replace(own=line))
+        return shared.concluded(objective, now, seen, tol, tried, *against, chunks)
 
     def _grown(self, objective: Objective, size: jax.Array) -> jax.Array:
         # Just under the product, so that round-off does not take 1.1 × 10 up to 12.

@@ -103,22 +103,17 @@ class MahsereciHennig(Rival):
         advanced = transition.advance(self._rule(curvature), search, -squared, success, usable)
         search = trees.select(tried, advanced, search)
 
-        # Batches never grow, so only exact gradients count as evidence of convergence.
-        error = shared.gradient_error(objective, gradient, jnp.inf, chunks)
-        decrease = jnp.where(search.accepted, jnp.maximum(-change, 0), 0)
-        monitor, status = shared.observe_if(tried, now, tol, gradient, error, decrease)
-        size = objective.examples(chunks)
-        move = shared.account(tried, size, status, gradient, size)
-
         opens = search.accepted | ~usable
         first, average = self._next_start(alpha, line.average_alpha, search.accepted)
         noise = _scaled_noise(frame, found, first, objective.is_exact(chunks))
         line = trees.select(opens, Line.along(found.mean[1:], noise, first, average), continued)
         alpha = jnp.clip(jnp.where(opens, 1, t) * line.first_alpha, FLOOR, CEILING)
-        moved = search.accepted | ~tried | (squared == 0)
-        x, value = trees.select(moved, (point, found.mean[0]), (x, value))
-        memory = memory._replace(monitor=monitor, own=line)
-        return Iterate(x, value, search._replace(alpha=alpha), memory), move
+        search = search._replace(alpha=alpha)
+        seen = Iterate(point, found.mean[0], search, memory._replace(own=line))
+        now = now._replace(value=jnp.where(squared == 0, seen.value, value))  # it is the same point
+        # Batches never grow, so only exact gradients count as evidence of convergence.
+        error = shared.gradient_error(objective, gradient, jnp.inf, chunks)
+        return shared.concluded(objective, now, seen, tol, tried, gradient, error, chunks)
 
     def _continued(
         self, line: Line, t: jax.Array, state: jax.Array

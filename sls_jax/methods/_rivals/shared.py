@@ -1,6 +1,6 @@
 """What the six methods that ours is set against have in common."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,6 @@ from sls_jax._objective.sources import Chunk
 from sls_jax._stopping.tolerance import Tolerance
 from sls_jax.methods import _staged
 from sls_jax.methods._base import Iterate, Move
-from sls_jax.methods._monitor import Monitor
 
 _STREAM_CHUNKS = 2**30  # windows of a stream start anywhere in so many, and still end within int32
 
@@ -41,13 +40,6 @@ class Rival(_staged.Staged):
     def _start(self, objective: Objective, x: jax.Array) -> Iterate:
         self._require_suitable(objective.finite)
         return super()._start(objective, x)
-
-
-def account(tried: Any, cost: Any, status: Any, gradient: jax.Array, size: Any) -> Move:
-    """The account of a move on samples of one size. If it cost nothing, it did not fit."""
-    status = jnp.where(cost > 0, jnp.int32(status), Status.BUDGET.code)
-    norm, size = jnp.linalg.norm(gradient), jnp.int32(size)
-    return Move(tried & (cost > 0), jnp.int32(cost), status, norm, size, size)
 
 
 def affordable(
@@ -92,22 +84,35 @@ def gradient_error(
     return jnp.where(objective.is_exact(chunks), 0, error)
 
 
-def observe_if(
-    tried: jax.Array,
+def concluded(
+    objective: Objective,
     now: Iterate,
+    seen: Iterate,
     tol: jax.Array,
+    tried: jax.Array,
     gradient: jax.Array,
     error: jax.Array,
-    decrease: jax.Array,
-) -> tuple[Monitor, jax.Array]:
-    """`Monitor.observe`, for a move that may only have prepared a trial."""
-    before = now.memory.monitor
-    after, status = _staged.observe(now, tol, now.value, gradient, error, decrease)
+    chunks: jax.Array,
+) -> tuple[Iterate, Move]:
+    """The end of a move that has `seen` a point on so many chunks, or on none for want of room.
+
+    If it `tried` a step against `gradient`, `seen.search` holds the verdict. Otherwise it has only
+    prepared a trial, by evaluating the point that the run is at.
+    """
+    decrease = jnp.where(seen.search.accepted, jnp.maximum(now.value - seen.value, 0), 0)
+    monitor, status = _staged.observe(now, tol, now.value, gradient, error, decrease)
     # Between points that nearly coincide, the monitor would take noise for a huge curvature.
     least = (gradient @ now.memory.frame.solve(gradient) + error) / now.memory.curvature / 2
-    doubtful = (error > 0) & (least > Tolerance.at(tol, now.value, after.decrease).gap)
+    doubtful = (error > 0) & (least > Tolerance.at(tol, now.value, monitor.decrease).gap)
     running = ~tried | (doubtful & (status == Status.CONVERGED.code))
-    return trees.select(tried, after, before), jnp.where(running, Status.RUNNING.code, status)
+    status = jnp.where(running, Status.RUNNING.code, status)
+
+    size, norm = objective.examples(chunks), jnp.linalg.norm(gradient)
+    status = jnp.where(size > 0, status, Status.BUDGET.code)
+    x, value = trees.select(seen.search.accepted | ~tried, seen[:2], now[:2])
+    memory = seen.memory._replace(monitor=trees.select(tried, monitor, now.memory.monitor))
+    move = Move(tried & (size > 0), size, status, norm, size, size)
+    return Iterate(x, value, seen.search, memory), move
 
 
 def is_usable(value: jax.Array, slope: jax.Array) -> jax.Array:
