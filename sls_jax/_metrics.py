@@ -9,7 +9,7 @@ import numpy as np
 from sls_jax._core import trees
 from sls_jax._core.transition import LinesearchState
 from sls_jax._core.types import PyTree
-from sls_jax._solve.state import SolverState, opened
+from sls_jax._solve.state import SolverState
 from sls_jax._training.accumulating import AccumulatingLinesearchState
 from sls_jax._training.adam import AdamLinesearchState
 
@@ -97,7 +97,7 @@ def _of_optimizer(state: Any, each_rate: bool) -> dict[str, Any]:
 
 def _of_solver(state: SolverState) -> dict[str, Any]:
     # Not the whole state, which holds many copies of the parameters.
-    now = opened(state)
+    now = state._progress
     value, norm, sizes, spent = jax.device_get((state.value, now.grad_norm, now.sizes, now.spent))
     samples = spent[..., 0] * float(now.unit) + spent[..., 1]
     found = {

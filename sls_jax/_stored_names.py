@@ -5,27 +5,14 @@ import sys
 import types
 from typing import Any
 
-# Each module that release 0.1's pickles name: where its classes are now, and which they are.
-_MOVED = {
-    "_accumulate": ("_training.accumulating", "AccumulatingLinesearchState Evidence"),
-    "_adam": ("_training.adam", "AdamLinesearchState"),
-    "_averaging": ("_training.averaging", "AverageState"),
-    "_diagnosis": ("_training.diagnose", "Diagnosis"),
-    "_flatten": ("_objective.flatten", "Layout"),
-    "_optimizers": ("_training.stochastic", "StochasticLinesearchState"),
-    "_rates": ("_training.upgrade", "RateState"),
-    "_result": ("_core.result", "History Result Status"),
-    "_solver": ("_solve.state", "SolverState"),
-    "_step": ("_training.make_step", "StepInfo"),
-    "_transition": ("_core.transition", "LinesearchState"),
-    "methods._auto": ("methods", "Auto"),
-    "methods._backtracking": ("methods", "Backtracking StochasticBacktracking"),
-    "methods._bollapragada": ("methods", "Bollapragada"),
-    "methods._cartis_scheinberg": ("methods", "CartisScheinberg"),
-    "methods._friedlander_schmidt": ("methods", "FriedlanderSchmidt"),
-    "methods._mahsereci_hennig": ("methods", "MahsereciHennig"),
-    "methods._paquette_scheinberg": ("methods", "PaquetteScheinberg"),
-}
+from sls_jax._objective.flatten import Layout
+
+# The modules in which release 0.1's pickles look for the public classes, and for `Layout`.
+_MOVED = """
+    _accumulate _adam _averaging _diagnosis _flatten _optimizers _rates _result _solver _step
+    _transition methods._auto methods._backtracking methods._bollapragada methods._cartis_scheinberg
+    methods._friedlander_schmidt methods._mahsereci_hennig methods._paquette_scheinberg
+"""
 
 # The working memory that those pickles hold inside a state of `solver`, which drops it on opening.
 # Pickles no longer name such classes, so this list is final, whatever becomes of them.
@@ -64,18 +51,18 @@ _MEMORY = {
 
 def register(*public_modules: str) -> None:
     """Make old pickles open, and new ones name the public path of each exported class."""
-    for old, (new, names) in _MOVED.items():
-        for name in names.split():
-            setattr(_module(old), name, getattr(importlib.import_module(f"sls_jax.{new}"), name))
+    classes: dict[str, type] = {"Layout": Layout}
+    for path in public_modules:
+        for name in sys.modules[path].__all__:
+            if isinstance(exported := getattr(sys.modules[path], name), type):
+                classes[name], exported.__module__ = exported, path
+    for old in _MOVED.split():
+        vars(_module(old)).update(classes)
     for old, names in _MEMORY.items():
         for name in names.split():
             kind = vars(_module(old)).setdefault(name, _Opaque)
             if hasattr(kind, "_fields"):
                 _unpickle_any_fields(kind)
-    for path in public_modules:
-        for name in sys.modules[path].__all__:
-            if isinstance(exported := getattr(sys.modules[path], name), type):
-                exported.__module__ = path
 
 
 class _Opaque(tuple[object, ...]):

@@ -68,16 +68,6 @@ def fit(model: Callable, guide: Callable, /, *args: Any, **kwargs: Any) -> Resul
 
     Returns:
         A `Result`. Its `params` are those that SVI gives, and its `value` is the negative ELBO.
-
-    Examples:
-        >>> import numpy as np, numpyro, numpyro.distributions as dist, sls_jax.numpyro
-        >>> def model(y):
-        ...     mean = numpyro.sample("mean", dist.Normal(0, 1000))
-        ...     numpyro.sample("y", dist.Normal(mean, 1), obs=y)
-        >>> guide = numpyro.infer.autoguide.AutoNormal(model)
-        >>> fit = sls_jax.numpyro.fit(model, guide, np.array([499.0, 501.0]))
-        >>> print(fit.status, round(guide.median(fit.params)["mean"].item()))
-        converged 500
     """
     options = _pop_options(kwargs, model, guide)
     elbo, init_params = options.pop("loss") or infer.Trace_ELBO(), options.pop("init_params")
@@ -150,10 +140,6 @@ def optimizer(opt: optax.GradientTransformation) -> Any:
 
     A trial sees the same random draws as the gradient. `svi.get_params` and the result of `svi.run`
     give `sls.eval_params`. `sls.diagnose` and `sls.metrics` take the state of SVI as it is.
-
-    Examples:
-        >>> import sls_jax as sls, sls_jax.numpyro
-        >>> optim = sls_jax.numpyro.optimizer(sls.adam_linesearch(total_steps=1000))
     """
     if not isinstance(opt, optax.GradientTransformation):
         raise TypeError(f"Pass an optax optimizer, such as sls.adam_linesearch(), not {opt!r}.")

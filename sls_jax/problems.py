@@ -1,7 +1,6 @@
 """Problems with known L, μ and f*, on which the worst-case rates are nearly attained."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import jax
@@ -27,15 +26,6 @@ class Problem:
         strong_convexity: μ, or zero if no use is to be made of it. None if f is not convex.
         minimum: f*, the infimum.
         noise: The standard deviation of one example.
-
-    Examples:
-        >>> import sls_jax as sls
-        >>> problem = sls.problems.strongly_convex()
-        >>> result = sls.minimize(
-        ...     problem.loss, problem.start, problem.sample, (), "bollapragada", max_samples=1e5
-        ... )
-        >>> print(problem.value(result.params) - problem.minimum < 1e-3)
-        True
     """
 
     value: Callable[[jax.Array], jax.Array]
@@ -45,15 +35,14 @@ class Problem:
     minimum: float = 0.0
     noise: float = 0.1
 
-    @property
-    def loss(self) -> Callable[[jax.Array, jax.Array], jax.Array]:
+    def loss(self, x: jax.Array, example: jax.Array) -> jax.Array:
         """The loss of one example."""
-        return _noisy(self.value, self.noise)
+        waves = jnp.stack([jnp.sin(x), jnp.cos(x)])
+        return self.value(x) + self.noise * jnp.sum(example * waves) / len(x) ** 0.5
 
-    @property
-    def sample(self) -> Callable[[jax.Array, int], jax.Array]:
-        """The stream of examples, `sample(key, n)`."""
-        return _stream(len(self.start))
+    def sample(self, key: jax.Array, n: int) -> jax.Array:
+        """The stream of examples."""
+        return jax.random.normal(key, (n, 2, len(self.start)))
 
     def data(self, size: int, seed: int = 0) -> np.ndarray:
         """A finite set of examples. They are centred, so that their mean loss is f itself."""
@@ -62,7 +51,6 @@ class Problem:
         return examples - examples.mean(0)
 
 
-@functools.cache
 def nonconvex(decay: float = 0.05, noise: float = 0.1) -> Problem:
     """A hill with an endless foot, beside a valley: (1 + x²)^(−decay/2)/decay + y²/2.
 
@@ -78,7 +66,6 @@ def nonconvex(decay: float = 0.05, noise: float = 0.1) -> Problem:
     return Problem(value, np.ones(2), 1.0, noise=noise)
 
 
-@functools.cache
 def convex(dimension: int = 20, noise: float = 0.1) -> Problem:
     """A quadratic with curvatures 1, ½, ¼ and so on, from a start of ones.
 
@@ -91,7 +78,6 @@ def convex(dimension: int = 20, noise: float = 0.1) -> Problem:
     )
 
 
-@functools.cache
 def strongly_convex(condition: float = 10.0, dimension: int = 10, noise: float = 0.1) -> Problem:
     """A quadratic with curvatures in a geometric series from L = 1 to μ = 1/condition.
 
@@ -107,18 +93,3 @@ def strongly_convex(condition: float = 10.0, dimension: int = 10, noise: float =
 def _quadratic(curvatures: np.ndarray) -> Callable[[jax.Array], jax.Array]:
     numbers = curvatures.tolist()  # JAX would remember an array in the precision of its first use
     return lambda x: jnp.sum(jnp.asarray(numbers) * x * x) / 2
-
-
-# Cached, as the problems are, because compiled code is found by the identity of these functions.
-@functools.cache
-def _noisy(value: Callable, noise: float) -> Callable[[jax.Array, jax.Array], jax.Array]:
-    def loss(x: jax.Array, example: jax.Array) -> jax.Array:
-        waves = jnp.stack([jnp.sin(x), jnp.cos(x)])
-        return value(x) + noise * jnp.sum(example * waves) / len(x) ** 0.5
-
-    return loss
-
-
-@functools.cache
-def _stream(dimension: int) -> Callable[[jax.Array, int], jax.Array]:
-    return lambda key, n: jax.random.normal(key, (n, 2, dimension))

@@ -91,7 +91,7 @@ def test_a_new_state_keeps_its_memory_until_its_classes_are_gone():
 
 
 def test_a_named_tuple_of_an_old_memory_may_have_other_fields_now():
-    kind = type(sls.solver(squared_error).init(START, DATA)._iterate)
+    kind = type(sls.solver(squared_error).init(START, DATA)._progress.iterate)
     assert kind.__new__(kind, 1, 2) == (1, 2)  # as pickle calls it
     with pytest.raises(TypeError):
         kind(1, 2)

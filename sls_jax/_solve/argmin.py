@@ -160,7 +160,7 @@ class _Problem:
         given = data.rows if isinstance(data, Weighted) else data, (args,)
         start = init(x, *given, as_key(seed))
         end = lax.while_loop(lambda state: ~state.done, lambda state: step(state, *given), start)
-        units = end._iterate.memory.course.verdict.units
+        units = end._progress.iterate.memory.course.verdict.units
         return implicit.Solution(
             end.params, end.value, end.success, end.passes.astype(x.dtype), units
         )

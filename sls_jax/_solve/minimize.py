@@ -23,7 +23,7 @@ from sls_jax._solve.checkpoint import Checkpoint
 from sls_jax._solve.drivers import MAX_BLOCK, Driver, driver_for
 from sls_jax._solve.plan import Inputs, Plan, check_limits, prepared, seed_of
 from sls_jax._solve.record import Run
-from sls_jax._solve.state import SolverState, sealed
+from sls_jax._solve.state import SolverState
 from sls_jax.methods._base import Method
 from sls_jax.methods._names import resolve
 
@@ -205,7 +205,7 @@ def _shown(run: Run) -> SolverState:
     """With JAX's scalars, wherever the method runs."""
     iterate = run.progress.iterate
     value, search = jax.device_put((iterate.value, iterate.search))
-    return sealed(run.progress.replace(iterate=iterate._replace(value=value, search=search)))
+    return SolverState(run.progress.replace(iterate=iterate._replace(value=value, search=search)))
 
 
 def _block_length(trials: int, seconds: float) -> int:

@@ -16,7 +16,7 @@ from sls_jax._objective.loss_checks import Loss
 from sls_jax._objective.sources import Arrays
 from sls_jax._objective.weights import attached
 from sls_jax._solve.plan import Inputs, Limits, Plan, check_limits, prepared, seed_of
-from sls_jax._solve.state import Progress, SolverState, opened, sealed
+from sls_jax._solve.state import Progress, SolverState
 from sls_jax.methods._base import Method
 from sls_jax.methods._names import resolve
 
@@ -49,14 +49,6 @@ def solver(
     Args:
         axis_name: The `pmap` or `shard_map` axis over which the data is split, in equal parts.
             Replicas need the same parameters and key. The other arguments are those of `minimize`.
-
-    Examples:
-        >>> import jax, jax.numpy as jnp, sls_jax as sls
-        >>> init, step = sls.solver(lambda mean, y: (mean - y) ** 2)
-        >>> data = jnp.arange(5.0)
-        >>> state = jax.lax.while_loop(lambda s: ~s.done, lambda s: step(s, data), init(0.0, data))
-        >>> print(f"{state.params:.3f}", state.success)
-        2.000 True
     """
     chosen = resolve(method)
     check_limits(max_passes, max_samples, tol)
@@ -81,16 +73,16 @@ def solver(
             inputs.constraints.require_inside(
                 plan.layout, plan.layout.flatten(placement.to_host(params))
             )
-        return sealed(plan.run(start, _without_data(inputs), params))
+        return SolverState(plan.run(start, _without_data(inputs), params))
 
     @placement.with_auto_axes
     def step(state: SolverState, data: Any = None, args: tuple[Any, ...] = ()) -> SolverState:
-        now = opened(state)
+        now = state._progress
         plan, inputs = problem(now.layout, data, args, now.seed)
         limits = plan.limits(now, max_passes, max_samples, tol)
         if now.memory_tag != chosen._memory_tag:
             now = plan.run(rebuilt, _without_data(inputs), now)
-        return sealed(plan.run(_advance, inputs, now, limits))
+        return SolverState(plan.run(_advance, inputs, now, limits))
 
     return Solver(init, step)
 

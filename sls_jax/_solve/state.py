@@ -48,23 +48,14 @@ class Progress:
 class SolverState:
     """The state of `solver`, as a pytree. Read it through its properties."""
 
-    # The fields of `Progress`, under the names that users' stored states have.
-    _iterate: Iterate
-    _status: jax.Array
-    _spent: jax.Array
-    _grad_norm: jax.Array
-    _sizes: jax.Array
-    _moves: jax.Array
-    _seed: jax.Array
-    _layout: Layout = static()
-    _size: int | None = static()
-    _memory_tag: str = static()
+    _progress: Progress
 
     def __getstate__(self) -> dict[str, Any]:
         """The memory's private classes go in a pickle of their own, which is allowed to fail."""
-        *core, memory = self._iterate
+        *core, memory = self._progress.iterate
         outline = pickle.dumps(jax.tree.map(lambda _: 0, memory))
-        return vars(self) | {"_iterate": core, "memory": (outline, jax.tree.leaves(memory))}
+        fields = {f"_{name}": field for name, field in vars(self._progress).items()}
+        return fields | {"_iterate": core, "memory": (outline, jax.tree.leaves(memory))}
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         try:
@@ -73,58 +64,48 @@ class SolverState:
         except Exception:  # it is another release's, so the next step rebuilds it
             memory, stored["_memory_tag"] = None, ""
         x, value, search = stored["_iterate"][:3]
-        vars(self).update(stored, _iterate=Iterate(x, value, search, memory))
+        stored["_iterate"] = Iterate(x, value, search, memory)
+        vars(self)["_progress"] = Progress(**{name[1:]: field for name, field in stored.items()})
 
     @property
     def params(self) -> PyTree:
         """The last accepted point."""
-        return jax.device_put(self._layout.unflatten(self._iterate.x))
+        return jax.device_put(self._progress.layout.unflatten(self._progress.iterate.x))
 
     @property
     def value(self) -> jax.Array:
         """The latest estimate of the loss there."""
-        return self._iterate.value
+        return self._progress.iterate.value
 
     @property
     def linesearch(self) -> LinesearchState:
         """α, δ and the latest outcome."""
-        return self._iterate.search
+        return self._progress.iterate.search
 
     @property
     def status(self) -> Status | np.ndarray:
         """Why the run ended, or "running". After `vmap` it is an array. Read it outside `jit`."""
-        if isinstance(self._status, jax.core.Tracer):
+        if isinstance(self._progress.status, jax.core.Tracer):
             raise TypeError("A status is text. Inside jit, use state.done and state.success.")
-        return np.array(list(Status), object)[np.asarray(self._status)]
+        return np.array(list(Status), object)[np.asarray(self._progress.status)]
 
     @property
     def done(self) -> jax.Array:
         """Whether the run has ended. Further steps then change nothing."""
-        return self._status != Status.RUNNING.code
+        return self._progress.done
 
     @property
     def success(self) -> jax.Array:
         """Whether the tolerance was met."""
-        return self._status == Status.CONVERGED.code
+        return self._progress.status == Status.CONVERGED.code
 
     @property
     def samples(self) -> jax.Array:
         """Evaluations of one example so far, as a float."""
-        return self._spent[..., 0] * float(self._size or MAX_SAMPLE) + self._spent[..., 1]
+        spent = self._progress.spent
+        return spent[..., 0] * float(self._progress.unit) + spent[..., 1]
 
     @property
     def passes(self) -> jax.Array:
         """Those divided by N. NaN for a stream."""
-        return self.samples / (self._size or math.nan)
-
-
-def opened(state: SolverState) -> Progress:
-    return Progress(*_fields(state))
-
-
-def sealed(progress: Progress) -> SolverState:
-    return SolverState(*_fields(progress))
-
-
-def _fields(instance: Any) -> list[Any]:
-    return [getattr(instance, field.name) for field in dataclasses.fields(instance)]
+        return self.samples / (self._progress.size or math.nan)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from sls_jax._core import sample_sizes, transition, trees
+from sls_jax._core.backend import namespace
 from sls_jax._core.checks import require_between, require_positive
 from sls_jax._core.result import Status
 from sls_jax._core.transition import Rule
@@ -274,4 +275,4 @@ def _exact_values(
 
 
 def _given(option: float | None, default: jax.Array) -> jax.Array:
-    return default if option is None else jnp.asarray(option, default.dtype)
+    return default if option is None else namespace(default).asarray(option, default.dtype)

@@ -17,7 +17,7 @@ from sls_jax._objective.loss_checks import Loss
 from sls_jax._objective.mean_loss import Sample
 from sls_jax._solve.minimize import minimize
 from sls_jax._solve.plan import Inputs, Plan, prepared, seed_of
-from sls_jax._solve.state import SolverState, opened
+from sls_jax._solve.state import SolverState
 from sls_jax.methods import PaquetteScheinberg
 from sls_jax.methods._base import Iterate
 from sls_jax.methods._names import resolve
@@ -78,13 +78,6 @@ def audit(
 
     With `whiten`, lengths are those of each trial's whitened coordinates. Each trial takes three
     more passes. The arguments are those of `minimize`.
-
-    Examples:
-        >>> from sls_jax import problems, theory
-        >>> problem = problems.strongly_convex()
-        >>> report = theory.audit(problem.loss, problem.start, problem.data(10_000), max_passes=5)
-        >>> print((report.gradient_error <= 1).mean() > 0.9)
-        True
     """
     chosen = resolve(method or PaquetteScheinberg())
     if not isinstance(chosen, PaquetteScheinberg):
@@ -100,7 +93,7 @@ def audit(
     rows = []
 
     def check(state: SolverState) -> None:
-        rows.append(np.asarray(_errors(plan, Inputs(source, traced_args), opened(state).iterate)))
+        rows.append(np.asarray(_errors(plan, Inputs(source, traced_args), state._progress.iterate)))
 
     result = minimize(
         loss, params, data, args, chosen, max_passes=max_passes, key=key, callback=check

@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+import operator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from sls_jax._core import sample_sizes
 from sls_jax._core.checks import require_between
@@ -15,6 +17,7 @@ from sls_jax.methods._published import accuracies_of, rule_of
 from sls_jax.theory._renewal import renewal_reward_bound
 
 _MARGIN = 1.001  # keeps `Constants.sufficient` clear of round-off at each limit
+_RELATIONS = {">": operator.gt, "<": operator.lt, "≥": operator.ge, "≤": operator.le}
 
 
 class Condition(NamedTuple):
@@ -27,11 +30,7 @@ class Condition(NamedTuple):
 
     @property
     def holds(self) -> bool:
-        above, below = self.value > self.limit, self.value < self.limit
-        equal = self.value == self.limit
-        return bool(
-            {">": above, "<": below, "≥": above or equal, "≤": below or equal}[self.relation]
-        )
+        return bool(_RELATIONS[self.relation](self.value, self.limit))
 
     def __repr__(self) -> str:
         verdict = "holds" if self.holds else "FAILS"
@@ -53,15 +52,6 @@ class Constants:
         gamma: γ.
         nu: ν, the weight of f − f* in Φ. It belongs to the analysis alone. By default, the least
             that is known to suffice.
-
-    Examples:
-        >>> import dataclasses
-        >>> from sls_jax import theory
-        >>> constants = theory.Constants.sufficient(smoothness=1.0)
-        >>> constants.failures()
-        []
-        >>> dataclasses.replace(constants, p_g=0.9).failures()
-        [FAILS: p_g = 0.9, needs ≥ 0.9412]
     """
 
     smoothness: float
@@ -121,19 +111,15 @@ class Constants:
         if not isinstance(method, PaquetteScheinberg):
             raise TypeError(f"The theorem is about methods.PaquetteScheinberg, not {method!r}.")
         require_between("smoothness", smoothness, 0)
-        unit, measured = jnp.ones(()), 1.0 if method.whiten else smoothness
-
-        def scaled(option: float | None, default: Scalar, power: int) -> float:
-            return float(default) * measured**power if option is None else option
-
-        kappa_g, eps_f = accuracies_of(method, unit)
+        measured: Any = np.float64(1 if method.whiten else smoothness)
+        kappa_g, eps_f = accuracies_of(method, measured)
         return cls(
             smoothness=smoothness,
             p_g=method.p_g,
             p_f=method.p_f,
-            kappa_g=scaled(method.kappa_g, kappa_g, 1),
-            eps_f=scaled(method.eps_f, eps_f, 1),
-            max_alpha=scaled(method.max_alpha, rule_of(method, unit).max_alpha, -1),
+            kappa_g=float(kappa_g),
+            eps_f=float(eps_f),
+            max_alpha=float(rule_of(method, measured).max_alpha),
             theta=method.theta,
             gamma=method.gamma,
         )

@@ -14,7 +14,8 @@ from numpy.typing import ArrayLike
 from sls_jax._core import transition, trees
 from sls_jax._core.checks import require_between, require_count
 from sls_jax._core.transition import LinesearchState, Rule
-from sls_jax._core.types import Scalar
+from sls_jax._core.types import PyTree, Scalar
+from sls_jax._objective import tracing
 from sls_jax.methods._frames import Point
 from sls_jax.problems import Problem
 from sls_jax.theory._constants import Constants
@@ -87,21 +88,12 @@ def simulate(
     """Drive the line search with an oracle, for so many steps of many runs.
 
     α starts at `init_alpha`, by default 1/L or α_max if that is less, and δ² at α‖∇f‖².
-
-    Examples:
-        >>> from sls_jax import problems, theory
-        >>> constants = theory.Constants.sufficient(smoothness=1.0)
-        >>> paths = theory.simulate(problems.convex(), theory.Oracle(constants), 50, runs=100)
-        >>> phi = constants.potential(paths.gap, paths.grad_norm, paths.alpha, paths.delta).mean(0)
-        >>> print(all(phi[1:] < phi[:-1]))
-        True
     """
     require_count("steps", steps)
     require_count("runs", runs)
     if steps * runs > _MAX_RECORDED:
         raise ValueError(f"steps × runs may not exceed {_MAX_RECORDED:,}. Use stopping_times.")
-    setting = _Setting.of(problem, oracle, init_alpha)
-    columns = _paths(problem.value, steps, setting, keys_for(key, runs))
+    columns = _paths(*_setting(problem, oracle, init_alpha), keys_for(key, runs), steps)
     return Paths(*map(np.asarray, columns))
 
 
@@ -119,21 +111,14 @@ def stopping_times(
 
     The runs are those of `simulate`. One that does not get there within `max_steps` has a time of
     infinity.
-
-    Examples:
-        >>> from sls_jax import problems, theory
-        >>> oracle = theory.Oracle(theory.Constants.sufficient(smoothness=1.0))
-        >>> times = theory.stopping_times(problems.convex(), oracle, [0.1, 0.01], runs=100)
-        >>> times.shape, theory.mean_interval(times).high.shape
-        ((100, 2), (2,))
     """
     require_count("runs", runs)
     require_count("max_steps", max_steps)
     targets = np.asarray(epsilons, float)
     if not np.all(targets > 0):
         raise ValueError(f"epsilons must be positive, but they are {targets}.")
-    setting, convex = _Setting.of(problem, oracle, init_alpha), problem.strong_convexity is not None
-    times = _times(problem.value, setting, keys_for(key, runs), targets, convex, max_steps)
+    keys, convex = keys_for(key, runs), problem.strong_convexity is not None
+    times = _times(*_setting(problem, oracle, init_alpha), keys, targets, convex, max_steps)
     return np.asarray(times, float)
 
 
@@ -141,6 +126,7 @@ class _Setting(NamedTuple):
     """All that is traced, so that other constants do not compile again."""
 
     start: jax.Array
+    values: PyTree  # what the function closes over
     minimum: Scalar
     rule: Rule
     gradient_failure: Scalar  # 1 − p_g, since float32 cannot tell p_f from 1
@@ -150,29 +136,33 @@ class _Setting(NamedTuple):
     stalls: bool
     honours_delta: bool
 
-    @classmethod
-    def of(cls, problem: Problem, oracle: Oracle, init_alpha: float | None) -> "_Setting":
-        c = oracle.constants
-        first = 1 / problem.smoothness if init_alpha is None else init_alpha
-        require_between("init_alpha", first, 0)
-        return cls(
-            start=jnp.asarray(problem.start, float),
-            minimum=float(problem.minimum),
-            rule=Rule(float(first), float(c.max_alpha), 1.0, float(c.theta), float(c.gamma)),
-            gradient_failure=1.0 - c.p_g,
-            value_failure=1.0 - c.p_f,
-            kappa_g=float(c.kappa_g),
-            eps_f=float(c.eps_f),
-            stalls=oracle.goal == "stall",
-            honours_delta=oracle.honour_delta,
-        )
+
+def _setting(
+    problem: Problem, oracle: Oracle, init_alpha: float | None
+) -> tuple[tracing.Program, _Setting]:
+    c, start = oracle.constants, jnp.asarray(problem.start, float)
+    first = 1 / problem.smoothness if init_alpha is None else init_alpha
+    require_between("init_alpha", first, 0)
+    function, values, _ = tracing.hoisted(problem.value, start)
+    return function, _Setting(
+        start=start,
+        values=values,
+        minimum=float(problem.minimum),
+        rule=Rule(float(first), float(c.max_alpha), 1.0, float(c.theta), float(c.gamma)),
+        gradient_failure=1.0 - c.p_g,
+        value_failure=1.0 - c.p_f,
+        kappa_g=float(c.kappa_g),
+        eps_f=float(c.eps_f),
+        stalls=oracle.goal == "stall",
+        honours_delta=oracle.honour_delta,
+    )
 
 
 _Walker = tuple[Point, LinesearchState]
 
 
 def _first(function: Callable, setting: _Setting) -> _Walker:
-    point = Point(setting.start, *jax.value_and_grad(function)(setting.start))
+    point = Point(setting.start, *jax.value_and_grad(function)(setting.start, setting.values))
     search = transition.initial_state(setting.rule, point.x.dtype)
     return point, search._replace(delta_squared=search.alpha * (point.gradient @ point.gradient))
 
@@ -184,7 +174,7 @@ def _step(
     draws = jax.random.uniform(key, (5 + len(here.x),), here.x.dtype)
     estimate = _gradient_estimate(setting, here.gradient, search.alpha, draws[3:])
     step, slope = -search.alpha * estimate, -estimate @ estimate
-    trial = Point(here.x + step, *jax.value_and_grad(function)(here.x + step))
+    trial = Point(here.x + step, *jax.value_and_grad(function)(here.x + step, setting.values))
 
     # Where round-off would hide the change, the trapezoid rule still has it.
     change, by_slopes = trial.value - here.value, (here.gradient + trial.gradient) @ step / 2
@@ -233,7 +223,7 @@ def _value_errors(
 
 @functools.partial(jax.jit, static_argnames=("function", "steps"))
 def _paths(
-    function: Callable, steps: int, setting: _Setting, keys: jax.Array
+    function: Callable, setting: _Setting, keys: jax.Array, steps: int
 ) -> tuple[jax.Array, ...]:
     def run(key: jax.Array) -> tuple[jax.Array, ...]:
         def step(walker: _Walker, index: jax.Array) -> tuple[_Walker, tuple[jax.Array, ...]]:

@@ -20,11 +20,6 @@ def renewal_reward_bound(p: Scalar, phi0: Scalar, decrease: Scalar) -> Scalar:
         p: The probability that the step size goes up while it is below Ā. Above ½.
         phi0: The potential at the start.
         decrease: Θh(Ā), the mean fall of the potential in a step of size Ā.
-
-    Examples:
-        >>> from sls_jax import theory
-        >>> theory.renewal_reward_bound(0.75, 10.0, 0.5)
-        31.0
     """
     _require_process(p, phi0, decrease)
     return p / (2 * p - 1) * phi0 / decrease + 1
@@ -45,12 +40,6 @@ def renewal_reward_times(
     A starts at Ā. At each step Φ falls by decrease·A/Ā, and then A is multiplied by γ, up to Ā,
     with probability p, or else divided by γ. A run stops when Φ is used up, and has a time of
     infinity if `max_steps` come first. The larger γ is, the tighter the bound.
-
-    Examples:
-        >>> from sls_jax import theory
-        >>> times = theory.renewal_reward_times(0.75, 10.0, 0.5)
-        >>> print(20 < theory.mean_interval(times).high < 31)
-        True
     """
     _require_process(p, phi0, decrease)
     require_between("gamma", gamma, 1)

@@ -1,7 +1,5 @@
 """The default method on the kinds of problem that it must serve with nothing tuned."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -94,15 +92,16 @@ def test_delta_sizes_the_test():
     init, step = sls.solver(squared_error)
     data = regression(60_000)
     state = init(np.zeros(5), data)
-    memory = state._iterate.memory
+    memory = state._progress.iterate.memory
     memory = memory._replace(sampling=memory.sampling._replace(wanted=jnp.int32(8)))
-    larger = state._iterate._replace(memory=memory)
-    state = step(dataclasses.replace(state, _iterate=larger), data)
+    larger = state._progress.iterate._replace(memory=memory)
+    state = step(sls.SolverState(state._progress.replace(iterate=larger)), data)
 
     def examples_tested(delta_squared):
         search = state.linesearch._replace(delta_squared=jnp.float32(delta_squared))
-        iterate = state._iterate._replace(search=search)
-        return step(dataclasses.replace(state, _iterate=iterate), data)._sizes[1]
+        iterate = state._progress.iterate._replace(search=search)
+        after = step(sls.SolverState(state._progress.replace(iterate=iterate)), data)
+        return after._progress.sizes[1]
 
     assert examples_tested(1e-9) >= 4 * examples_tested(1.0) > 0
 
@@ -123,7 +122,7 @@ def test_few_examples_or_many_parameters(rows, columns):
 def test_the_state_of_ten_million_parameters_fits_the_budget():
     init, _ = sls.solver(lambda table, row: table[row] ** 2)
     params, rows = jax.ShapeDtypeStruct((10**7,), jnp.float32), jnp.arange(10_000)
-    curvature = jax.eval_shape(init, params, rows)._iterate.memory.course.curvature
+    curvature = jax.eval_shape(init, params, rows)._progress.iterate.memory.course.curvature
     assert (
         sum(leaf.size * 4 for leaf in jax.tree.leaves(curvature))
         < sls.methods.Auto().memory_bytes / 2

@@ -9,7 +9,6 @@ import pytest
 
 import sls_jax as sls
 from sls_jax._core import sample_sizes
-from sls_jax._solve.state import opened
 from sls_jax.methods import PaquetteScheinberg
 
 DRAWS, START = 300, np.array([1.0, -1.0], np.float32)
@@ -39,7 +38,7 @@ def first_trials(method, rows=None):
         return jax.lax.map(lambda key: step(init(START, data, key=key), data), keys)
 
     state = jax.jit(trials)(jax.random.split(jax.random.key(0), DRAWS), rows)
-    progress = opened(state)
+    progress = state._progress
     latest = progress.iterate.memory.own
     gradient, values = np.asarray(latest.gradient), np.asarray(latest.values)
     trial = START - method.init_alpha * gradient

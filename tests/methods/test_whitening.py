@@ -7,7 +7,6 @@ import pytest
 from fits import classification, logistic_gap, regression_stream, squared_error
 
 import sls_jax as sls
-from sls_jax._solve.state import opened
 from sls_jax.methods._frames import STAGES
 
 NAME, N = "paquette-scheinberg-whitened", 8192
@@ -58,7 +57,7 @@ def test_the_last_stage_is_gradient_descent_in_fixed_coordinates():
     log = []
     # Classes that a plane separates have no optimum, so the run outlasts its renewals.
     y = np.float32(X[:, 0] > 0)
-    run(max_passes=300, y=y, l2=0, callback=lambda state: log.append(opened(state).iterate))
+    run(max_passes=300, y=y, l2=0, callback=lambda state: log.append(state._progress.iterate))
     last = [now for now in log if now.memory.frame.stage == len(STAGES)]
     assert len(last) > 10 and last[-1] is log[-1]
     inverse = jax.jit(lambda frame: jax.vmap(frame.solve)(jnp.eye(4)))

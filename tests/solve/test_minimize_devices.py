@@ -77,7 +77,9 @@ def test_sharded_parameters_and_data_under_a_set_mesh(kind, tmp_path):
 
     def note(state):
         shards.append(
-            state._iterate.memory.course.curvature.pairs.steps.addressable_shards[0].data.shape
+            state._progress.iterate.memory.course.curvature.pairs.steps.addressable_shards[
+                0
+            ].data.shape
         )
 
     with jax.set_mesh(mesh):
