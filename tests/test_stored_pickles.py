@@ -8,10 +8,11 @@ import chex
 import jax
 import numpy as np
 import pytest
-from fits import least_squares, squared_error, stored_problem
+from fits import before_claims, least_squares, squared_error, stored_problem
 
 import sls_jax as sls
 from sls_jax import methods
+from sls_jax.methods._staged import awaits_examination
 
 _, START, DATA = stored_problem()
 
@@ -62,10 +63,8 @@ def test_the_reports_of_the_theory():
     ("file", "name"),
     [
         ("solver_states", "auto"),
-        ("solver_states", "paquette-scheinberg"),
         ("solver_states_2", "auto"),
         ("solver_states_2", "paquette-scheinberg-whitened"),
-        ("solver_states_2", "bollapragada"),
     ],
 )
 def test_a_state_of_the_solver_goes_on(file, name):
@@ -75,6 +74,20 @@ def test_a_state_of_the_solver_goes_on(file, name):
     while not state.done:
         state = step(state, DATA)
     assert state.success and state.linesearch.num_trials > 3 and state.passes > before.passes
+    np.testing.assert_allclose(state.params, least_squares(*DATA), atol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [("solver_states", "paquette-scheinberg"), ("solver_states_2", "bollapragada")],
+)
+def test_so_do_others_until_they_reach_the_same_certificate(file, name):
+    before = stored(file)[name]
+    assert before.linesearch.num_trials == 3 and before.status == "running"
+    state, step = before, sls.solver(squared_error, before_claims(name), max_passes=300).step
+    while not state.done:
+        state = step(state, DATA)
+    assert awaits_examination(state._progress.iterate) and state.linesearch.num_trials > 3
     np.testing.assert_allclose(state.params, least_squares(*DATA), atol=0.02)
 
 

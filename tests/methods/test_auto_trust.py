@@ -213,7 +213,7 @@ def test_a_constant_loss_is_no_success_but_a_start_with_no_residual_is():
 
 def test_the_pure_pair_reaches_the_same_verdicts():
     init, step = sls.solver(squared_error, max_passes=500)
-    step, statuses = jax.jit(step), []
+    statuses = []
     for data in (with_offset(5, 2020, 4), with_offset(5, 1.7e9, 2e3)):
         state = init(np.zeros(5), data)
         assert state.status is sls.Status.RUNNING

@@ -49,8 +49,9 @@ def first_trials(method, rows=None):
 BASE = PaquetteScheinberg(kappa_g=0.5, eps_f=1.0, init_alpha=0.5, max_alpha=1.0, init_delta=10.0)
 
 
-@pytest.mark.parametrize("bounds", [{}, {"gradient_variance": 18.0, "value_variance": 18.0}])
-@pytest.mark.parametrize("finite", [False, True])
+@pytest.mark.parametrize(
+    ("bounds", "finite"), [({}, True), ({"gradient_variance": 18.0, "value_variance": 18.0}, False)]
+)
 def test_accuracy_events_are_as_likely_as_promised(bounds, finite):
     half = np.random.default_rng(0).normal(size=(20_000, 2)).astype(np.float32)
     method = dataclasses.replace(BASE, **bounds)

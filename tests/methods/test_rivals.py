@@ -130,7 +130,7 @@ def test_methods_that_were_pickled_before_whitening_still_run():
     found = [method for method in stored if not isinstance(method, methods.Auto)]
     assert len(set(map(type, found))) == 7 and not any(method.whiten for method in found)
     assert all(method == dataclasses.replace(method) for method in found)
-    literal = next(m for m in found if isinstance(m, methods.PaquetteScheinberg))
+    literal = found[found.index(methods.PaquetteScheinberg())]
     assert exact(run(literal, 20).params) < exact(START) / 4
 
 

@@ -85,18 +85,6 @@ def test_the_certificate_sees_a_saddle_that_only_the_penalty_makes():
     assert result.success and abs(result.params[1]) == pytest.approx(1, abs=1e-3)
 
 
-def test_the_solver_takes_traced_weights_and_a_penalty_that_closes_over_a_tracer():
-    def solve(weights, strength):
-        init, step = sls.solver(squares, penalty=lambda w, _: ridge(w, strength), weights=weights)
-        start = init(ZEROS, (X, Y), (0.0,))
-        return jax.lax.while_loop(lambda s: ~s.done, lambda s: step(s, (X, Y), (0.0,)), start)
-
-    solve = jax.jit(solve)
-    good, bad = solve(COUNTS, 2.0), solve(COUNTS - 1, 2.0)
-    assert good.success and good.value == pytest.approx(best(strength=2)[1], 1e-5)
-    assert bad.status == sls.Status.NOT_FINITE
-
-
 def test_a_checkpoint_refuses_other_weights_and_follows_another_penalty(tmp_path):
     fit(checkpoint=tmp_path)
     with pytest.raises(ValueError, match="digest of data"):

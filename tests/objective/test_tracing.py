@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from fits import FirstSteps, least_squares, regression, regression_stream, squared_error
+from fits import before_claims, least_squares, regression, regression_stream, squared_error
 from jax import lax
 
 import sls_jax as sls
@@ -139,7 +139,7 @@ def test_a_differential_equation_is_the_same_program_again():
     for factor in (1.0, 1.0, 2.0):
         program, values, _ = hoisted(loss, 1.0)
         programs.append(program)
-        assert factor == 1 or program(1.0, values) == pytest.approx((1 - factor / 4) ** 4)
+        assert factor == 1 or jax.jit(program)(1.0, values) == pytest.approx((1 - factor / 4) ** 4)
     assert programs[0] is programs[1]
 
 
@@ -164,7 +164,7 @@ def test_minimize_and_solver_follow_an_array_that_changes_in_place(caplog):
     np.testing.assert_allclose(found, least_squares(*data) + 1, atol=1e-3)
     assert "Compiling" not in caplog.text
 
-    init, step = sls.solver(loss, FirstSteps())
+    init, step = sls.solver(loss, before_claims("backtracking"))
     first = step(init(start, data), data)
     offset += 1
     assert step(init(start, data), data).value > first.value
@@ -176,5 +176,5 @@ def test_a_changed_stream_is_seen():
         return x, factor * y
 
     for factor in (1.0, 2.0):
-        found = sls.minimize(squared_error, np.zeros(3), stream, tol=1e-3).params
+        found = sls.minimize(squared_error, np.zeros(3), stream).params
         np.testing.assert_allclose(found, factor * np.arange(1, 4), atol=0.1)

@@ -67,7 +67,7 @@ def test_a_second_call_compiles_nothing(caplog):
 @pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
 def test_derivatives_in_data_args_and_weights_hold_from_any_start(mode):
     at = Y, jnp.float32(0.1), jnp.arange(60.0) % 3
-    expected = mode(closed_form, (0, 1, 2))(*at)
+    expected = jax.jit(mode(closed_form, (0, 1, 2)))(*at)
     found = jax.jit(mode(lambda *at: fitted(*at).params, (0, 1, 2, 3)))
     for start in START, np.asarray(closed_form(*at)):
         *derivatives, by_start = found(*at, start)
@@ -90,11 +90,11 @@ def test_derivatives_on_a_bound_and_under_l1():
         def loss(w):
             return (w - target) @ (w - target) / 2 + w[0] * w[1] / 2
 
-        return sls.argmin(loss, START, bounds=(None, upper), l1=l1).params
+        return (sls.argmin(loss, START, bounds=(None, upper), l1=l1).params,) * 2
 
     at = jnp.array([2, 5, 0.1]), jnp.float32(0.5), jnp.float32(2)
-    np.testing.assert_allclose(fit(*at), [0.5, 2, 0], atol=1e-6)
-    by_target, by_l1, by_upper = jax.jacrev(fit, (0, 1, 2))(*at)
+    (by_target, by_l1, by_upper), params = jax.jit(jax.jacrev(fit, (0, 1, 2), has_aux=True))(*at)
+    np.testing.assert_allclose(params, [0.5, 2, 0], atol=1e-6)
     np.testing.assert_allclose(by_target, np.diag([1, 0, 0]), atol=1e-6)
     np.testing.assert_allclose([by_l1, by_upper], [[-1, 0, 0], [-0.5, 1, 0]], atol=1e-6)
 

@@ -25,8 +25,7 @@ def run(source, folder, **options):
         np.save(folder / "x.npy", x)
         x = np.load(folder / "x.npy", mmap_mode="r")
     data = regression_stream if source == "stream" else (x, y)
-    tol = 1e-2 if source == "stream" else None
-    return sls.minimize(squared_error, np.zeros(3), data, tol=tol, **options)
+    return sls.minimize(squared_error, np.zeros(3), data, **options)
 
 
 def assert_identical(result, expected):
@@ -77,12 +76,17 @@ def test_a_killed_run_resumes_bit_for_bit(source, moment, tmp_path):
     assert_identical(resumed, run(source, tmp_path))
 
 
+def shifted(offset):
+    return lambda weights, example: squared_error(weights - offset, example)
+
+
 @pytest.mark.parametrize("method", ["auto", "paquette-scheinberg"])
 def test_a_stopped_run_resumes_and_a_finished_one_returns(method, tmp_path):
-    expected = run("arrays", tmp_path, method=method)
-    run("arrays", tmp_path, method=method, checkpoint=tmp_path, callback=lambda _: True)
+    problem = shifted(1.0), np.zeros(3), regression(columns=3), (), method
+    expected = sls.minimize(*problem)
+    sls.minimize(*problem, checkpoint=tmp_path, callback=lambda _: True)
     for _ in range(2):
-        assert_identical(run("arrays", tmp_path, method=method, checkpoint=tmp_path), expected)
+        assert_identical(sls.minimize(*problem, checkpoint=tmp_path), expected)
 
 
 def test_a_larger_budget_goes_on(tmp_path):
@@ -120,12 +124,9 @@ def test_another_run_is_refused_and_the_checkpoint_kept(difference, tmp_path):
 
 @pytest.mark.parametrize("method", ["auto", "paquette-scheinberg"])
 def test_a_finished_run_of_another_loss_goes_on_to_its_answer(method, tmp_path):
-    def loss(weights, example):
-        return squared_error(weights - offset, example)
-
     data = regression(columns=3)
     for offset in (0.0, 5.0):
-        result = sls.minimize(loss, np.zeros(3), data, (), method, checkpoint=tmp_path)
+        result = sls.minimize(shifted(offset), np.zeros(3), data, (), method, checkpoint=tmp_path)
         assert result.success
         np.testing.assert_allclose(result.params, least_squares(*data) + offset, atol=0.02)
 

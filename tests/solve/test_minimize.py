@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from fits import least_squares, regression, regression_stream, squared_error
+from fits import before_claims, least_squares, regression, regression_stream, squared_error
 from jax import export
 
 import sls_jax as sls
@@ -264,7 +264,7 @@ def test_bad_input_is_named(case):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_the_pure_pair_scans_and_vmaps_to_the_same_run(method):
-    init, step = sls.solver(squared_error, method)
+    init, step = sls.solver(squared_error, before_claims(method))
     data = jax.tree.map(jnp.asarray, DATA)
 
     def run(key):
@@ -289,7 +289,7 @@ def test_the_pure_pair_scans_and_vmaps_to_the_same_run(method):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_memory_follows_the_chunk_and_not_the_sample(method):
-    init, step = sls.solver(squared_error, method)
+    init, step = sls.solver(squared_error, before_claims(method))  # "auto" has the certificate
     rows = 10**8
     data = jax.ShapeDtypeStruct((rows, 5), np.float32), jax.ShapeDtypeStruct((rows,), np.float32)
     program = jax.jit(step).lower(jax.eval_shape(init, START, data), data).compile()

@@ -9,7 +9,14 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from fits import classification, logistic, logistic_gap, regression_stream, squared_error
+from fits import (
+    classification,
+    logistic,
+    logistic_gap,
+    logistic_value,
+    regression_stream,
+    squared_error,
+)
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -102,10 +109,9 @@ def finish(step, state, data):
     return state.params, state.success, state.passes
 
 
-@AXES
-def test_the_pure_pair_starts_outside_jit_and_runs_inside_on_sharded_data(kind):
+def test_the_pure_pair_starts_outside_jit_and_runs_inside_on_sharded_data():
     init, step = sls.solver(logistic)
-    with jax.set_mesh(mesh_of(kind)):
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):  # the solver's own program has Auto axes
         data = jax.device_put(DATA, P("data"))
         start = init(START, data)
         compiled = jax.jit(finish, static_argnums=0).lower(step, start, data).compile()
@@ -115,20 +121,23 @@ def test_the_pure_pair_starts_outside_jit_and_runs_inside_on_sharded_data(kind):
     assert_no_device_holds_the_data(compiled)
 
 
-def test_the_pure_pair_under_shard_map_with_weights_and_a_penalty():
+def test_the_pure_pair_under_shard_map_with_traced_weights_and_a_penalty_that_reads_a_tracer():
     def loss(w, example):  # the penalty cancels this term only if both are counted once
         return logistic(w, example) - w @ w / 100
 
-    def fit(data, weights):
-        options = {"weights": weights, "penalty": lambda w: w @ w / 100}
+    def fit(data, weights, strength):
+        options = {"weights": weights, "penalty": lambda w: strength * w @ w}
         init, step = sls.solver(loss, axis_name="data", **options)
-        return finish(step, init(START, data), data)
+        return jax.lax.while_loop(lambda s: ~s.done, lambda s: step(s, data), init(START, data))
 
     # Replicated outputs: shard_map itself checks that no decision can differ between devices.
-    run = jax.shard_map(fit, mesh=mesh_of(AxisType.Auto), in_specs=P("data"), out_specs=P())
-    params, success, passes = jax.jit(run)(DATA, np.arange(ROWS) < 6500)
-    assert success and passes < 60
-    assert logistic_gap(params, *(leaf[:6500] for leaf in DATA)) < 1e-6
+    specs = {"in_specs": (P("data"), P("data"), P()), "out_specs": P()}
+    run = jax.jit(jax.shard_map(fit, mesh=mesh_of(AxisType.Auto), **specs))
+    weights = np.float32(np.arange(ROWS) < 6500)
+    end, kept = run(DATA, weights, 0.01), [leaf[:6500] for leaf in DATA]
+    assert end.success and end.passes < 60 and logistic_gap(end.params, *kept) < 1e-6
+    assert end.value == pytest.approx(logistic_value(end.params, *kept), 1e-5)
+    assert run(DATA, weights - 0.5, 0.01).status == sls.Status.NOT_FINITE
 
 
 def test_the_published_method_under_pmap():

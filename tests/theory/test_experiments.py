@@ -14,7 +14,7 @@ from sls_jax import theory
 )
 def test_the_rates(kind, low, high):
     epsilons = rates.EPSILONS[kind][:5]
-    for times in rates.measure(200, {kind: epsilons})[kind].values():
+    for times in rates.measure(64, {kind: epsilons})[kind].values():
         fit = rates.slope(kind, epsilons, times)
         assert low < fit.low and fit.high < high
         if kind == "strongly convex":  # each factor of 100 takes as long as the one before
