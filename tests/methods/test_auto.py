@@ -90,10 +90,10 @@ def test_samples_grow_and_trials_are_tested_on_fewer_examples():
 
 def test_delta_sizes_the_test():
     init, step = sls.solver(squared_error)
-    data = regression()
+    data = regression(60_000)
     state = init(np.zeros(5), data)
     memory = state._progress.iterate.memory
-    memory = memory._replace(sampling=memory.sampling._replace(wanted=jnp.int32(32)))
+    memory = memory._replace(sampling=memory.sampling._replace(wanted=jnp.int32(8)))
     larger = state._progress.iterate._replace(memory=memory)
     state = step(sls.SolverState(state._progress.replace(iterate=larger)), data)
 
