@@ -18,7 +18,7 @@ class WideAuto(Auto):
     """Gives no parameter a smaller unit than `least_unit`, and uses every row from the start.
 
     `Auto` takes each parameter's unit from its gradients. But a rare word's curvature comes from
-    the L2 penalty, which is the same for all, and judging it by its few rows triples the passes.
+    the L2 penalty, which is the same for all, and judging it by its few rows takes more passes.
     """
 
     least_unit: float = 0.0

@@ -108,10 +108,11 @@ def require_smooth(sweeps: Sweeps, params: PyTree, basis: np.ndarray, errors: np
         expected = errors**2 / variances
         mismatch = abs(np.sum((ahead - behind) * steps, 1) / 4 / expected - 1)
         for index in np.argsort(-mismatch)[:_SUSPECTS]:
-            here, near, far = sweeps.curvatures(x, steps[index], [1 / 32, 1 / 2, 2])
+            here, far = sweeps.curvatures(x, steps[index], [1 / 32, 2])
             deviation = np.sqrt(weights @ (far - here) ** 2) / weights.sum() / expected[index]
-            sharp = weights @ abs(near - here) > weights @ abs(far - here) / 8
-            bent[index] = sharp and mismatch[index] + 2 * deviation > _MISMATCH
+            if mismatch[index] + 2 * deviation > _MISMATCH:
+                (near,) = sweeps.curvatures(x, steps[index], [1 / 2])
+                bent[index] = weights @ abs(near - here) > weights @ abs(far - here) / 8
     if bent.any():
         raise _not_smooth(bent[:, None], params)
 
