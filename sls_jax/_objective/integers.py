@@ -83,7 +83,8 @@ def _follow(closed: Any, inputs: Sequence[_Range | None]) -> list[_Range | None]
     # Calls, loops and branches all take the last of their equation's inputs.
     ranges = dict(zip(reversed(jaxpr.invars), reversed(inputs), strict=False))
     consts = zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=False)
-    ranges |= {var: _known(const) for var, const in consts if _is_narrow(const)}
+    concrete = ((var, const) for var, const in consts if not isinstance(const, jax.core.Tracer))
+    ranges |= {var: _known(const) for var, const in concrete if _is_integer(var)}
 
     def read(atom: Any) -> _Range | None:
         if not _is_integer(atom):
