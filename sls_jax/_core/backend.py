@@ -51,6 +51,11 @@ def while_loop(
     return carry
 
 
+def once(needed: Any, compute: Callable[[], Output], otherwise: Output) -> Output:
+    """As `cond`, which under `vmap` would always compute. This does so only if some fit must."""
+    return while_loop(lambda c: c[0], lambda c: (c[0] & False, compute()), (needed, otherwise))[1]
+
+
 def varying_as(flag: Any, tree: Output) -> Output:
     """The same values, which `shard_map` takes to differ between devices wherever `flag` does."""
     return select(flag, tree, tree) if jax.sharding.get_abstract_mesh().manual_axes else tree
@@ -69,13 +74,17 @@ def head(array: Any, count: Any) -> Any:
     return array[: int(count)] if namespace(array, count) is np else array
 
 
+def indices(mask: Any) -> Any:
+    """Of the true entries. A trace has static shapes, so it takes them all."""
+    return np.flatnonzero(mask) if namespace(mask) is np else slice(None)
+
+
 def padded(array: Any, shape: tuple[int, ...]) -> Any:
     """Undo `head`."""
     if array.shape == shape:
         return array
-    whole = np.zeros(shape, array.dtype)
-    whole[tuple(map(slice, array.shape))] = array
-    return whole
+    widths = [(0, whole - part) for whole, part in zip(shape, array.shape, strict=True)]
+    return namespace(array).pad(array, widths)
 
 
 def cholesky(matrix: Any) -> Any:
@@ -101,6 +110,10 @@ def solve_lower(factor: Any, vector: Any, transposed: bool = False) -> Any:
 
 def norm(vectors: Any) -> Any:
     """The Euclidean norm along the last axis, even if squares would overflow or underflow."""
-    xp, largest = namespace(vectors), abs(vectors).max(-1, initial=0)
+    if (xp := namespace(vectors)) is np:
+        plain = np.sqrt(np.einsum("...i,...i->...", vectors, vectors))
+        if ((np.finfo(plain.dtype).tiny ** 0.25 < plain) & (plain < np.inf)).all():
+            return plain
+    largest = abs(vectors).max(-1, initial=0)
     scaled = vectors / xp.where(largest > 0, largest, 1)[..., None]
     return largest * xp.sqrt(xp.einsum("...i,...i->...", scaled, scaled))

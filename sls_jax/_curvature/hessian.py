@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sls_jax._core.backend import cond, namespace, while_loop
+from sls_jax._core.backend import cond, namespace, once
 from sls_jax._objective.mean_loss import Objective, Sample
 from sls_jax._objective.sources import Chunk
 
@@ -50,10 +50,8 @@ def of_function(
             each = product(function, x, by_differences)
             return jax.vmap(each)(rows) if together >= len(rows) else lax.map(each, rows)
 
-        # Under `vmap`, a `cond` would always difference too. This loop does so only if it must.
         found = products(False)
-        start = found, ~jnp.isfinite(found).all()
-        return while_loop(lambda c: c[1], lambda c: (products(True), c[1] & False), start)[0]
+        return once(~jnp.isfinite(found).all(), lambda: products(True), found)
 
     return times
 

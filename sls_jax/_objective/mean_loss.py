@@ -80,17 +80,17 @@ class Objective:
     def finite(self) -> bool:
         return not isinstance(self.source, Stream)
 
-    @property
+    @functools.cached_property
     def shards(self) -> int:
         replicas = 1 if self.axis_name is None else lax.axis_size(self.axis_name)
         return replicas * self._local_shards
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         """N, or a number that no sample of a stream reaches."""
         return self.shards * self.chunking.size if self.finite else 4 * MAX_SAMPLE
 
-    @property
+    @functools.cached_property
     def max_chunks(self) -> int:
         """The largest sample: all of a finite set, or as much of a stream as a step can count."""
         return self.chunking.count if self.finite else self.chunking.count // self.shards
