@@ -1,11 +1,13 @@
 """The quadratic model inside a box: its minimum, and its negative curvature."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from sls_jax._core.backend import namespace, norm, while_loop
+from sls_jax._core.backend import namespace, norm, select, while_loop
+from sls_jax._objective.constraints import Face
 
 _ITERATIONS = 64
 
@@ -15,6 +17,12 @@ class Box(NamedTuple):
 
     lower: jax.Array
     upper: jax.Array
+
+    @classmethod
+    def around(cls, x: jax.Array, face: Face) -> "Box":
+        # Twice the rounding, so that x + step cannot fall just short of an edge.
+        margin = 1 + 2 * np.finfo(x.dtype).eps
+        return cls((face.lower - x) * margin, (face.upper - x) * margin)
 
 
 class _Path(NamedTuple):
@@ -29,7 +37,7 @@ def confined(step: jax.Array, root: jax.Array, box: Box) -> jax.Array:
 
     Cutting the step off would spoil it wherever it relies on correlated entries to cancel.
     """
-    xp, eps = namespace(step), np.finfo(step.dtype).eps
+    xp = namespace(step)
 
     def crossing(path: _Path) -> jax.Array:
         return path.loose & ((path.aim < box.lower) | (path.aim > box.upper))
@@ -51,9 +59,32 @@ def confined(step: jax.Array, root: jax.Array, box: Box) -> jax.Array:
         )
 
     start = _Path(xp.zeros_like(step), step, root, xp.ones(len(step), bool))
-    _, aim, _, loose = while_loop(lambda path: crossing(path).any(), held, start)
-    # Twice the rounding, so that x + step cannot fall just short of the edge.
-    return xp.where(loose, aim, aim * (1 + 2 * eps))
+    return while_loop(lambda path: crossing(path).any(), held, start).aim
+
+
+def descended(
+    times: Callable[[jax.Array], jax.Array],
+    gradient: jax.Array,
+    units: jax.Array,
+    aim: jax.Array,
+    box: Box,
+) -> jax.Array:
+    """Towards `aim`, and then down projected gradients with Barzilai and Borwein's lengths."""
+    xp = namespace(aim)
+
+    def iterated(carry: tuple[Any, Any, Any, Any]) -> tuple[Any, Any, Any, Any]:
+        left, step, slope, aim = carry
+        image = times(move := aim - step)
+        curvature = move @ image
+        share = xp.where(curvature > 0, xp.clip(-slope @ move / curvature, 0, 1), 0)
+        step, slope = select(share == 1, aim, step + share * move), slope + share * image
+        long, short = (units * move) @ (units * move), (image / units) @ (image / units)
+        length = xp.where(left % 2 == 1, long / curvature, curvature / short)
+        aim = xp.clip(step - length * (slope / units) / units, *box)
+        return (left - 1) * (share > 0), step, slope, aim
+
+    start = xp.int32(_ITERATIONS), 0 * aim, gradient, xp.clip(aim, *box)
+    return while_loop(lambda carry: carry[0] > 0, iterated, start)[1]
 
 
 def lowest_inwards(hessian: jax.Array, free: jax.Array, box: Box) -> jax.Array:

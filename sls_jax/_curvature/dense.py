@@ -8,10 +8,9 @@ import numpy as np
 from sls_jax._core.backend import namespace, norm, select, while_loop, with_row
 from sls_jax._curvature.box import confined, lowest_inwards
 from sls_jax._curvature.hessian import Times
-from sls_jax._curvature.newton import Newton, Slope
+from sls_jax._curvature.newton import CANCELLING, Newton, Slope
 
 _SIGNIFICANT = 10  # times its round-off: a slope or a curvature that is certainly there
-_CANCELLING = 100  # times their joint effect: more than separate effects reach by chance
 
 
 class Spectrum(NamedTuple):
@@ -20,7 +19,7 @@ class Spectrum(NamedTuple):
     curvatures: jax.Array
     directions: jax.Array
     units: jax.Array  # the root of the Hessian's diagonal, unless other entries outweigh that
-    diagonal: jax.Array
+    matrix: jax.Array  # of all parameters, free or not
     active: jax.Array  # the free parameters whose row of the Hessian is not zero
     noise: jax.Array  # curvatures up to this size may be round-off
     finite: jax.Array
@@ -35,8 +34,8 @@ def spectrum(times: Times, free: jax.Array, dtype: Any, room: Any) -> Spectrum:
     """The Hessian of the `free` parameters. It takes one product for each, and `room` at most."""
     xp, size, eps = namespace(free), len(free), np.finfo(dtype).eps
     identity, least = xp.eye(size, dtype=dtype), least_curvature(dtype)
-    matrix = times(identity, size)
-    diagonal, matrix = abs(xp.diagonal(matrix)), xp.where(free[None] & free[:, None], matrix, 0)
+    whole = times(identity, size)
+    diagonal, matrix = abs(xp.diagonal(whole)), xp.where(free[None] & free[:, None], whole, 0)
     finite = xp.isfinite(matrix).all()
     matrix = xp.where(finite, matrix / 2 + matrix.T / 2, 0)
     active = (matrix != 0).any(1)
@@ -73,9 +72,11 @@ def spectrum(times: Times, free: jax.Array, dtype: Any, room: Any) -> Spectrum:
             noise=xp.clip(noise, least, found.noise),
             products=found.products + count,
         )
-        return after, (noise < found.noise / _SIGNIFICANT) & (noise > least)
+        # The first change shows the error of the matrix, and not yet that of a product.
+        sharper = (noise < found.noise / _SIGNIFICANT) | (found.products == size)
+        return after, sharper & (noise > least)
 
-    first = curvatures, directions, units, diagonal, active, xp.sqrt(eps), finite, xp.int32(size)
+    first = curvatures, directions, units, whole, active, xp.sqrt(eps), finite, xp.int32(size)
     return while_loop(unresolved, measured_again, (Spectrum(*first), xp.bool_(True)))[0]
 
 
@@ -91,11 +92,11 @@ def solve(times: Times, at: Slope, room: Any, enough: Any) -> Newton:
     """
     xp, x, eps = namespace(at.x), at.x, np.finfo(at.x.dtype).eps
     found = spectrum(times, at.free, x.dtype, room)
-    directions, null = found.directions, found.null
+    directions, null, diagonal = found.directions, found.null, abs(xp.diagonal(found.matrix))
     curvatures = xp.maximum(abs(found.curvatures), found.noise)
 
     # With no curvature and no slope, as between duplicate columns, there is nothing to gain.
-    slopes, noises = directions @ at.gradient, directions * at.noise(found.diagonal)[None]
+    slopes, noises = directions @ at.gradient, directions * at.noise(diagonal)[None]
     # Where the loss's own arithmetic cancels, its slopes are as much noisier as its curvatures.
     counted = ~null | (abs(slopes) > xp.maximum(_SIGNIFICANT, found.noise / eps) * norm(noises))
     lengths = xp.where(counted, -slopes / curvatures, 0)
@@ -105,7 +106,7 @@ def solve(times: Times, at: Slope, room: Any, enough: Any) -> Newton:
 
     # Where large parameters cancel along a nearly flat direction, that may bend out of sight.
     along = xp.where(~null & (curvatures < eps**0.5), coordinates, 0)
-    cancelling = along @ along > _CANCELLING * (joint + at.size)
+    cancelling = along @ along > CANCELLING * (joint + at.size)
     valley = xp.where(cancelling, along @ directions / xp.sqrt(curvatures @ along**2), 0)
     # Curvatures that fall step by step into round-off, as a cubic's in the year do, may go on.
     lost = cancelling & null.any() & (~null & (curvatures < eps)).any()
@@ -117,6 +118,7 @@ def solve(times: Times, at: Slope, room: Any, enough: Any) -> Newton:
     idle = (curvatures < eps**0.5) & (curvatures * travel**2 <= xp.sqrt(enough * at.size))
 
     gap, inert = -lengths @ slopes / 2, at.free & ~found.active
+    turn = lengths @ directions @ xp.where(at.free[:, None], found.matrix, 0)
     # A slope with no curvature at all calls for a step of the parameter's own size.
     linear = xp.where(inert, -xp.sign(at.gradient) * xp.maximum(abs(x), 1), 0)
     reach = xp.sqrt(at.size) + norm(found.units * found.active * x)
@@ -126,7 +128,8 @@ def solve(times: Times, at: Slope, room: Any, enough: Any) -> Newton:
     flat = directions * ~upwards[:, None]
     if at.box is not None:
         scaled = directions * found.units[None]
-        lowest = lowest_inwards((scaled.T * found.curvatures[None]) @ scaled, found.active, at.box)
+        matrix, indefinite = (scaled.T * found.curvatures[None]) @ scaled, ~(upwards | null).all()
+        lowest = lowest_inwards(matrix, found.active & indefinite, at.box)
         flat = select(lowest.any(), with_row(0 * flat, 0, lowest / found.units), flat)
         stiffness = xp.where(null, xp.fmax(counted * abs(slopes / lengths), eps), curvatures)
         step = lengths @ directions
@@ -136,8 +139,9 @@ def solve(times: Times, at: Slope, room: Any, enough: Any) -> Newton:
     return Newton(
         parts=parts,
         gap=xp.where((linear != 0).any(), np.inf, gap),
+        turn=turn,
         solved=found.finite & (found.products + null.sum() <= room),
-        diagonal=found.diagonal,
+        diagonal=diagonal,
         uncertainty=uncertainty,
         joint=joint,
         inert=inert,

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from sls_jax._core.backend import cond, namespace, norm, select, while_loop
+from sls_jax._core.backend import cond, namespace, norm, once, select, while_loop
 from sls_jax._curvature.hessian import Times
-from sls_jax._curvature.newton import Newton, Slope, arbitrary
+from sls_jax._curvature.newton import CANCELLING, Newton, Slope, arbitrary
 
 _START = 100  # eps of the loss that the first step costs. More would see a weaker saddle, but later
 
@@ -27,14 +27,15 @@ class Preconditioning(NamedTuple):
 
 class _Iteration(NamedTuple):
     step: jax.Array
+    turn: jax.Array
     residual: jax.Array
     direction: jax.Array
     fit: jax.Array  # the residual's squared length in the preconditioner's norm
     first_fit: jax.Array
     damping: jax.Array  # as a share of the diagonal
     variances: jax.Array  # the diagonal of H⁻¹ over the directions so far, times that of H
-    flat: jax.Array  # the direction of the most negative curvature so far
-    lowest: jax.Array
+    flattest: jax.Array  # a mix of the directions so far, of length one in the units
+    lowest: jax.Array  # its curvature, damping included
     products: jax.Array
     solved: jax.Array
     ended: jax.Array
@@ -46,11 +47,12 @@ def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditionin
 
     def product(vector: jax.Array) -> jax.Array:
         largest = xp.maximum(abs(vector).max(), np.finfo(x.dtype).tiny)
-        return largest * times((vector / largest)[None], 1)[0] * at.free
+        return largest * times((vector / largest)[None], 1)[0]
 
     model, spent = _completed(model, times, at)
     start = at.free * arbitrary(x, 0) / model.units
-    image = product(start)
+    turn = product(start)
+    image = turn * at.free
     inert = at.free & (image == 0)
     # The rows' sizes bound the diagonal, and set the scale of the model's.
     rows = abs(image) / model.units
@@ -60,6 +62,7 @@ def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditionin
     size = at.size + eps * separate
     length = xp.sqrt(_START * eps * xp.where(size > 0, size, 1)) / xp.sqrt(abs(start) @ abs(image))
     start, image = (xp.where(units > 0, length * vector, 0) for vector in (start, image))
+    turn *= length
     floor = eps * xp.hypot(at.spread, gradient) + eps**0.5 * abs(image)
 
     def gain(step: jax.Array, residual: jax.Array) -> jax.Array:
@@ -70,7 +73,8 @@ def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditionin
         fit = now.residual @ solved
         direction = solved + fit / now.fit * now.direction
         unit = direction / norm(units * direction)
-        image = product(unit) + now.damping * units * (units * unit)
+        turn = product(unit)
+        image = at.free * turn + now.damping * units * (units * unit)
         curvature = unit @ image
         length = (now.residual @ unit) / curvature
         # Slightly negative curvature, as beside a ridge of minima, is passed through.
@@ -91,13 +95,14 @@ def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditionin
         lifted &= (now.damping > eps**2) & ~downhill
         after = _Iteration(
             step,
+            now.turn + length * turn,
             xp.where(lifted, residual + (1 - eps**0.5) * held, residual),
             direction,
             xp.where(lifted, np.inf, fit),
             first_fit,
             xp.where(lifted, eps**0.5 * now.damping, now.damping),
             now.variances + (units * unit) ** 2 / abs(curvature),
-            *select(curvature < now.lowest, (unit, curvature), (now.flat, now.lowest)),
+            *_flatter(now.flattest, now.lowest, unit, image, units),
             now.products + 1,
             done & ~lifted & ~downhill,
             downhill | ((done | rough) & ~lifted),
@@ -106,18 +111,21 @@ def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditionin
         return select(xp.isfinite(length), after, failed)
 
     zeros, zero, idle = xp.zeros_like(x), xp.zeros((), x.dtype), (units == 0).all()
-    first = start, -gradient - image, zeros, zero + np.inf, zero, zero + 2 * eps, zeros, zeros, zero
+    never = zero + np.inf
+    first = start, turn, -gradient - image, zeros, never, zero, zero + 2 * eps, zeros, zeros, never
     end = while_loop(
         lambda now: ~now.ended & (now.products < room - 1),
         iterated,
         _Iteration(*first, spent + 1, idle & xp.isfinite(rows).all(), idle),
     )
 
-    # Only a loss that is as small as its rounding needs xᵀHx.
-    needed = end.solved & (at.size < eps * separate)
-    joint = while_loop(
-        lambda carry: carry[0], lambda _: (xp.bool_(False), abs(x @ product(x))), (needed, separate)
-    )[1]
+    # A curvature that the damping hides may have yet flatter ones below it.
+    unresolved = end.solved & (end.lowest < 4 * eps) & (separate > CANCELLING * at.size)
+    # Only then, or for a loss that is as small as its rounding, is xᵀHx needed.
+    needed = unresolved | (end.solved & (at.size < eps * separate))
+    joint = once(needed, lambda: abs(x @ (at.free * product(x))), separate)
+    lost = unresolved & (separate > CANCELLING * (joint + at.size))
+    uncertainty = end.variances * xp.where(units > 0, noise / units, 0) ** 2
     gap = xp.maximum(gain(end.step, end.residual), abs(gradient @ end.step) / 2)
     # What is left of the arbitrary start should not move a parameter that nothing pulls on.
     still = (gradient == 0) & (abs(end.step) <= abs(start))
@@ -127,17 +135,39 @@ def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditionin
     return Newton(
         parts=step[None],
         gap=xp.where((inert & (gradient != 0)).any(), np.inf, gap),
+        turn=xp.nan_to_num(end.turn),
         solved=end.solved,
         diagonal=units**2,
-        uncertainty=end.variances * xp.where(units > 0, noise / units, 0) ** 2,
+        uncertainty=uncertainty + xp.where(lost, at.size * (units * x) ** 2 / separate, 0),
         joint=joint,
         inert=inert,
-        flat=end.flat[None],
+        flat=(end.lowest < 0) * end.flattest[None],
         stiff=zeros[None],
         valley=zeros,
         drift=zeros,
         products=end.products + needed,
     )
+
+
+def _flatter(
+    old: jax.Array, lowest: jax.Array, new: jax.Array, image: jax.Array, units: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The direction of least curvature in the plane of two, and that curvature.
+
+    No single conjugate direction shows much of a negative curvature, but their mix does.
+    """
+    xp, overlap = namespace(old), (units * old) @ (units * new)
+    across, coupling = new - overlap * old, old @ image - overlap * lowest
+    length = norm(units * across)
+    # The Hessian in that plane, in the orthonormal basis of `old` and `across`.
+    between = coupling / length
+    other = (new @ image - overlap * (overlap * lowest + 2 * coupling)) / length**2
+    angle = xp.arctan2(-2 * between, other - lowest) / 2
+    cosine, sine = xp.cos(angle), xp.sin(angle)
+    curvature = cosine**2 * lowest + 2 * cosine * sine * between + sine**2 * other
+    mixed = cosine * old + sine / length * across, curvature
+    plane = old.any() & (length**2 > np.finfo(old.dtype).eps ** 0.5)
+    return select(plane, mixed, select(new @ image < lowest, (new, new @ image), (old, lowest)))
 
 
 def _completed(

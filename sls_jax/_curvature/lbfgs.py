@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 
-from sls_jax._core.backend import namespace, solve_lower, with_row
+from sls_jax._core.backend import cholesky, namespace, solve_lower, with_row
 
 
 class Pairs(NamedTuple):
@@ -63,9 +63,18 @@ class Pairs(NamedTuple):
 
     def updated(self, root: jax.Array) -> jax.Array:
         """R such that RᵀR is the pairs' update of rootᵀ·root."""
-        xp, steps, changes = namespace(root), self.steps, self.changes
-        order = (self.added + xp.arange(len(steps), dtype=self.added.dtype)) % len(steps)
-        steps, changes = steps[order], changes[order]
+        xp, (steps, changes) = namespace(root), self._oldest_first(self.steps, self.changes)
         overlaps = xp.tril(changes @ steps.T, -1) + xp.eye(len(steps), dtype=root.dtype)
         weights = solve_lower(overlaps, xp.eye(len(steps), dtype=root.dtype)).T @ steps
         return xp.concatenate([root - root @ changes.T @ weights, weights])
+
+    def corrections(self, images: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Y and A, where the pairs' update of B is B + YᵀY − AᵀA. `images` are B times `steps`."""
+        xp = namespace(images)
+        steps, changes, images = self._oldest_first(self.steps, self.changes, images)
+        overlaps, empty = xp.tril(steps @ changes.T, -1), xp.diag(~steps.any(1))
+        factor = cholesky(steps @ images.T + overlaps @ overlaps.T + empty)
+        return changes, solve_lower(factor, images + overlaps @ changes)
+
+    def _oldest_first(self, *rings: jax.Array) -> list[jax.Array]:
+        return [namespace(ring, self.added).roll(ring, -self.added, 0) for ring in rings]

@@ -11,6 +11,7 @@ from sls_jax._objective.chunks import scramble
 
 # The standard error of a gradient's round-off is about 0.15 of eps times its terms' size.
 _GRADIENT_NOISE = 0.3
+CANCELLING = 100  # times their joint effect: more than separate effects reach by chance
 
 
 class Slope(NamedTuple):
@@ -36,6 +37,7 @@ class Newton(NamedTuple):
 
     parts: jax.Array  # rows that add up to Newton's step. They are conjugate, so each can be cut
     gap: jax.Array  # the decrease that the step predicts: half of Newton's decrement
+    turn: jax.Array  # the change of the gradient that it predicts, also of entries that are held
     solved: jax.Array  # False if products ran out, or were not finite
     diagonal: jax.Array  # of the Hessian, in absolute value
     uncertainty: jax.Array  # what each gradient entry's round-off could add to `gap`

@@ -15,7 +15,7 @@ import numpy as np
 from sls_jax._core.backend import cholesky, cond, head, namespace, padded, select, solve_lower
 from sls_jax._curvature.sketch import Sketch
 
-_MAX_DENSE = 1024  # above this, a factorisation of C takes longer than the passes that it saves
+MAX_DENSE = 1024  # above this, a factorisation of C takes longer than the passes that it saves
 _FIRST_DAMPING = 0.1  # of the variances. It is also the most that a sketch's noise can call for
 _DRIFT = 2  # damping hides the directions that would show it needless, so it must prove itself
 _MOST_CHANGE = 100  # of the damping in one step, since a single pair is weak evidence
@@ -33,7 +33,7 @@ class Shape:
     @staticmethod
     def rows_for(size: int, entries: int) -> int:
         """The rows that a sketch should have, if it may hold so many entries."""
-        ideal = min(8 * size + 256, 2 * _MAX_DENSE) if size <= _MAX_DENSE else _MAX_DENSE
+        ideal = min(8 * size + 256, 2 * MAX_DENSE) if size <= MAX_DENSE else MAX_DENSE
         return max(2, min(ideal, entries // size))
 
     @classmethod
@@ -42,13 +42,14 @@ class Shape:
 
     @property
     def dense(self) -> bool:
-        return self.size <= min(_MAX_DENSE, self.rows)
+        return self.size <= min(MAX_DENSE, self.rows)
 
 
 class Preconditioner(NamedTuple):
     """Everything is in units of `peak`, so that squares stay in range."""
 
     peak: jax.Array  # each parameter's unit: see `Sketch.units`. Zero until it has had a gradient
+    smallest: jax.Array  # of those that are not zero
     covariance: jax.Array  # C if the shape is dense, else R with C = RᵀR
     filled: jax.Array  # rows of the sketch
     variances: jax.Array  # diag(C)
@@ -62,19 +63,22 @@ class Preconditioner(NamedTuple):
     def empty(cls, shape: Shape, x: jax.Array) -> "Preconditioner":
         xp, size = namespace(x), shape.size
         rank = size if shape.dense else shape.rows
-        shapes = size, (rank, size), (), size, (), size, (), (rank, rank), (2, 1 + size)
+        shapes = size, (), (rank, size), (), size, (), size, (), (rank, rank), (2, 1 + size)
         zeros = cls(*(xp.zeros(shape, x.dtype) for shape in shapes))
         return zeros._replace(filled=xp.int32(0), absolute=abs(x))
 
     @property
+    def felt(self) -> jax.Array:
+        return self.peak > 0
+
+    @property
     def unit(self) -> jax.Array:
-        return namespace(self.peak).where(self.peak > 0, self.peak, 1)
+        return self.peak + ~self.felt
 
     @property
     def identity(self) -> jax.Array:
         """The diagonal of I in the user's units, scaled so that its largest entry is one."""
-        xp, known = namespace(self.peak), self.peak > 0
-        return xp.where(known, (xp.where(known, self.peak, np.inf).min() / self.unit) ** 2, 0)
+        return (self.felt * self.smallest / self.unit) ** 2
 
     @property
     def ridge(self) -> jax.Array:
@@ -103,12 +107,12 @@ class Preconditioner(NamedTuple):
         scales = free / namespace(free).sqrt(self.diagonal) / self.unit
         return solve_lower(self.factor, namespace(free).diag(scales))
 
-    def times(self, shape: Shape, vector: jax.Array) -> jax.Array:
-        """B times a vector."""
+    def times(self, shape: Shape, vectors: jax.Array) -> jax.Array:
+        """B times a vector, or times each row."""
         rows = self.covariance if shape.dense else head(self.covariance, self.filled)
-        vector = self.unit * vector
-        product = rows @ vector if shape.dense else (rows @ vector) @ rows
-        return self.unit * (product + self.ridge * vector)
+        vectors = self.unit * vectors
+        products = vectors @ rows if shape.dense else vectors @ rows.T @ rows
+        return self.unit * (products + self.ridge * vectors)
 
     def informed(self, shape: Shape, step: jax.Array, solved: jax.Array) -> "Preconditioner":
         """Take note of how s and B⁻¹y weigh the terms of B. A zero step is ignored."""
@@ -122,8 +126,9 @@ class Preconditioner(NamedTuple):
         return self._replace(evidence=self.evidence + xp.where(xp.isfinite(terms.sum()), terms, 0))
 
     def refreshed(self, shape: Shape, sketch: Sketch, new_sample: Any = True) -> "Preconditioner":
-        """With C from a new sketch. It is of no use until it is `factorised`."""
-        xp, first, centred = namespace(self.peak), self.filled == 0, sketch.centred()
+        """With C from a new sketch. It is of no use until it is `refitted`."""
+        xp, centred = namespace(self.peak), sketch.centred()
+        first = (self.filled == 0) | ~self.felt.any()
 
         def in_units(peak: jax.Array) -> tuple[jax.Array, ...]:
             rows = centred * (sketch.weight / xp.where(peak > 0, peak, 1))[None]
@@ -136,7 +141,10 @@ class Preconditioner(NamedTuple):
         same = in_units(self.peak)
         fitting = (same[2] <= 1).all() & (abs(sketch.gradient) <= _OUTGROWN * self.peak).all()
         peak, rows, variances = cond(new_sample | ~fitting, in_new_units, lambda: same)
-        new = self._replace(peak=peak, filled=sketch.filled)
+        smallest = xp.where(peak > 0, peak, peak.max()).min()
+        # μ keeps its size in the user's units when a smaller unit appears.
+        uniform = self.uniform * xp.fmax(self.smallest / smallest, 1) ** 2
+        new = self._replace(peak=peak, smallest=smallest, uniform=uniform, filled=sketch.filled)
         if shape.dense:
             # The mean of two sketches is less noisy than one, and C changes slowly.
             kept, covariance = self.peak / new.unit, rows.T @ rows
@@ -166,27 +174,30 @@ class Preconditioner(NamedTuple):
         xp, eps = namespace(self.peak), np.finfo(self.peak.dtype).eps
 
         def limited(ratio: jax.Array) -> jax.Array:
-            ratio = xp.clip(ratio, 1 / _MOST_CHANGE, _MOST_CHANGE)
-            return xp.where(xp.isnan(ratio), 1, ratio)
+            return xp.where(xp.isnan(ratio), 1, ratio.clip(1 / _MOST_CHANGE, _MOST_CHANGE))
 
-        def against_covariance(weights: jax.Array, drift: float = _DRIFT) -> jax.Array:
-            by_step, by_change = self.evidence[:, 1:] @ weights / self.evidence[:, 0]
-            return limited(by_change / by_step / drift)
+        terms = xp.array([self.variances, self.identity, self.absolute])
+        by_step, by_change = self.evidence[:, 1:] @ terms.T
+        # The λs drift twice as fast as μ, which so takes over where it explains as much.
+        ratios = by_change / by_step / xp.array([_DRIFT, _DRIFT, _DRIFT**2], eps.dtype)
+        # Each term moves against C. With no data there is none, and they move against the λs.
+        reference = self.evidence[1, 0] / self.evidence[0, 0]
+        lead = limited(ratios[1] / ratios[2])  # of μ over the λs, even if both are at the limit
+        ratios = limited(ratios / select(self.variances.any(), reference, ratios[2]))
 
         # Each λ also moves against the others, as far as its evidence stands out from their mean.
-        by_step, by_change = self.evidence[:, 1:] * self.absolute[None]
-        own = limited((by_change / by_change.mean() + 1) / (by_step / by_step.mean() + 1))
-        # Together they drift twice as fast as μ, which so takes over where it explains as much.
-        absolute = self.absolute * against_covariance(self.absolute, _DRIFT**2) * xp.sqrt(own)
+        shares = self.evidence[:, 1:] * self.absolute[None] * shape.size
+        own = limited((shares[1] / by_change[2] + 1) / (shares[0] / by_step[2] + 1))
+        absolute = (self.absolute * ratios[2] * xp.sqrt(own)).clip(eps**4, eps**-2)
+        uniform = (self.uniform * ratios[2] * lead).clip(eps**4, eps**-2)
         # ν makes up for the sketch's noise. More would hide flat directions, less would let
         # round-off make B indefinite.
-        relative = self.relative * against_covariance(self.variances)
-        relative = xp.minimum(relative, _FIRST_DAMPING * shape.size / self.filled.astype(eps.dtype))
+        most = _FIRST_DAMPING * shape.size / self.filled.astype(eps.dtype)
+        relative = xp.minimum(self.relative * ratios[0], most)
+        relative = xp.maximum(relative, min(8 * eps * shape.size, 1))
+        evidence = 0 * self.evidence
         return self._replace(
-            relative=xp.maximum(relative, min(8 * eps * shape.size, 1)),
-            absolute=xp.clip(absolute, eps**4, eps**-2),
-            uniform=xp.clip(self.uniform * against_covariance(self.identity), eps**4, eps**-2),
-            evidence=0 * self.evidence,
+            relative=relative, absolute=absolute, uniform=uniform, evidence=evidence
         )
 
     def factorised(self, shape: Shape, free: Any = True) -> "Preconditioner":

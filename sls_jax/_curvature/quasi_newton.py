@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from sls_jax._core.backend import cond, namespace, select
-from sls_jax._curvature.box import Box, confined
+from sls_jax._core.backend import cond, head, indices, namespace, select, with_row
+from sls_jax._curvature.box import Box, confined, descended
 from sls_jax._curvature.krylov import Preconditioning
 from sls_jax._curvature.lbfgs import Pairs
 from sls_jax._curvature.preconditioner import Preconditioner, Shape
 from sls_jax._curvature.sketch import Sketch
 from sls_jax._objective.constraints import Face
 
-_MAX_STALE = 8  # moves between factorisations of a low-rank preconditioner
-_PRODUCTS_PER_EXAMPLE = 4  # a factorisation's row products cost as much as so few evaluations
+# A low-rank factorisation takes rows² products of two rows. A trial takes as long as so many:
+_PER_EXAMPLE, _PER_ROW = 4, 128
 _SCALE_RANGE = 100
 
 
@@ -62,17 +62,13 @@ class Curvature(NamedTuple):
     ) -> "Curvature":
         """Use a sketch if it is of the `current` point, and if that is worth the time."""
         xp, old = namespace(sketch.value), self.preconditioner
-        earned = (
-            _PRODUCTS_PER_EXAMPLE * sketch.examples / sketch.filled.astype(sketch.value.dtype) ** 2
-        )
-        staleness = self.staleness + xp.maximum(earned, 1 / _MAX_STALE)
+        rows = sketch.filled.astype(sketch.value.dtype)
+        staleness = self.staleness + (_PER_EXAMPLE * sketch.examples + _PER_ROW * rows) / rows**2
         due = current & (new_sample | (staleness >= 1) | shape.dense)
 
         def renewed() -> Preconditioner:
-            new = cond(due, lambda: old.refreshed(shape, sketch, new_sample), lambda: old).refitted(
-                shape
-            )
-            return new.factorised(shape) if factorise else new
+            new = cond(due, lambda: old.refreshed(shape, sketch, new_sample), lambda: old)
+            return new.refitted(shape).factorised(shape) if factorise else new.refitted(shape)
 
         new = cond((due | shape.dense) & (due | (old.filled > 0)), renewed, lambda: old)
         return self._replace(preconditioner=new, staleness=xp.where(due, 0, staleness))
@@ -94,8 +90,8 @@ class Curvature(NamedTuple):
         direction = model._newton(shape, gradient, scale, free)
         predicted = -direction @ gradient / 2
         if face is not None:
-            box = Box(face.lower - x, face.upper - x)
-            direction = model._kept_inside(shape, free, scale, direction, gradient, box)
+            inside = model._confined if shape.dense else self._descended
+            direction = inside(shape, free, scale, direction, gradient, Box.around(x, face))
         preconditioner = model.preconditioner
         remaining = xp.where(known & (predicted >= 0), predicted, np.inf)
         outlook = Outlook(
@@ -114,14 +110,14 @@ class Curvature(NamedTuple):
             cond(free.all(), lambda: self, lambda: self._within(shape, free)),
         )
         inner, one = model.preconditioner, xp.ones_like(self.stretch)
-        scale = self._scale(shape, inner, one, xp.ones_like(inner.peak), free)
+        scale = self._scale(shape, inner, one, xp.ones_like(inner.unit), free)
         scale = xp.where(scale > 0, scale, 1)
 
         def solve(vector: jax.Array) -> jax.Array:
             return -model._newton(shape, vector, scale, free) / self.stretch
 
         kept_inside = (
-            functools.partial(model._kept_inside, shape, free, scale) if shape.dense else None
+            functools.partial(model._confined, shape, free, scale) if shape.dense else None
         )
         return Preconditioning(solve, inner.unit * xp.sqrt(inner.diagonal), kept_inside)
 
@@ -149,30 +145,35 @@ class Curvature(NamedTuple):
 
         return self.stretch * self.pairs.direction(gradient, initial)
 
-    def _kept_inside(
-        self,
-        shape: Shape,
-        free: jax.Array,
-        scale: jax.Array,
-        step: jax.Array,
-        gradient: jax.Array,
-        box: Box,
+    def _confined(
+        self, shape: Shape, free: Any, scale: Any, step: jax.Array, gradient: jax.Array, box: Box
     ) -> jax.Array:
-        """Stop entries at the edge of the box, and let the others make up for them."""
-        xp, edges = namespace(step), namespace(step).clip(step, *box)
-        crossing = edges != step
+        """Stop entries at the edge of the box, and let the others make up for them. B is dense."""
+        xp = namespace(step)
 
         def one_by_one() -> jax.Array:
             root = xp.sqrt(scale) * self.preconditioner.inverse_root(free)
             return confined(step, self.pairs.updated(root), box)
 
-        def together() -> jax.Array:
-            """Hold those that arrive sooner than the mean, and take the model's step from there."""
-            arrivals = xp.where(crossing, edges / step, 0)
-            held = crossing & (arrivals * crossing.sum(dtype=step.dtype) <= 1.001 * arrivals.sum())
-            rest, cut = free & ~held, held * edges * (1 + 2 * np.finfo(step.dtype).eps)
-            pull = rest * (gradient + self.preconditioner.times(shape, cut) / scale)
-            return cut + self._within(shape, rest)._newton(shape, pull, scale, rest)
-
-        inside = cond(crossing.any(), one_by_one if shape.dense else together, lambda: step)
+        inside = cond((xp.clip(step, *box) != step).any(), one_by_one, lambda: step)
         return select(xp.clip(inside, *box) @ gradient < 0, inside, step)
+
+    def _descended(
+        self, shape: Shape, free: Any, scale: Any, step: jax.Array, gradient: jax.Array, box: Box
+    ) -> jax.Array:
+        """The same for a low-rank B. It needs only products, so every pair keeps its use."""
+        xp, inner, used = namespace(step), self.preconditioner, indices(free)
+        images = inner.times(shape, self.pairs.steps) / scale
+        added, removed = (rows[:, used] for rows in self.pairs.corrections(images))
+        units, ridge = inner.unit[used] / xp.sqrt(scale), inner.ridge[used]
+        rows = head(inner.covariance, inner.filled)[:, used]
+
+        def times(vector: jax.Array) -> jax.Array:
+            initial = units * (rows @ (units * vector) @ rows + ridge * (units * vector))
+            return (initial + added @ vector @ added - removed @ vector @ removed) / self.stretch
+
+        narrow = Box(*(xp.where(free, edge, 0)[used] for edge in box))
+        roots = units * xp.sqrt(inner.diagonal[used] / self.stretch)
+        inside = descended(times, gradient[used], roots, step[used], narrow)
+        inside = with_row(0 * step, used, inside)
+        return select(inside @ gradient < 0, inside, step)

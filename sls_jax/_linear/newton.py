@@ -104,7 +104,7 @@ def _examine(landscape: Landscape, at: Any, tolerance: Any, room: int) -> Verdic
         gap = whitened @ whitened / 2
         if np.all(np.diag(factor) > _CLEAR * units) and gap > tolerance.resolution:
             step = -backend.solve_lower(factor, whitened, transposed=True)
-            none: Any = Verdict.none(at.x, False)._replace(gap=gap, parts=step[None])
+            none: Any = Verdict.none(at.x)._replace(gap=gap, parts=step[None])
             return none._replace(status=Status.STALLED.code, units=units, passes=landscape.size)
     return certify(landscape, at, tolerance, room)
 

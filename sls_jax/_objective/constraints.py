@@ -22,6 +22,10 @@ class Face(NamedTuple):
     def project(self, x: jax.Array) -> jax.Array:
         return namespace(x).clip(x, self.lower, self.upper)
 
+    def holds(self, x: jax.Array) -> jax.Array:
+        """Which entries are inside, and not on an edge."""
+        return (self.lower < x) & (x < self.upper)
+
 
 class Constraints(NamedTuple):
     lower: jax.Array

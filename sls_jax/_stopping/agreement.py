@@ -52,8 +52,7 @@ def agreement(site: Site, noise: jax.Array, wanted: jax.Array, room: Any) -> Agr
         first, step = last.finite == 0, last.multiple * newton
         step = xp.where(first, step + along_valley, CLEAR * last.persisting * step)
         moved, rise, turn = seen = site.change(step)
-        inside = (face.lower < at.x + moved) & (at.x + moved < face.upper)
-        persisting = last.persisting & inside & (abs(turn / gradient) <= 1)
+        persisting = last.persisting & face.holds(at.x + moved) & (abs(turn / gradient) <= 1)
         after = _Readings(
             last.multiple, select(first, seen, last.first), last.finite + 1, persisting, last.passes
         )
@@ -74,9 +73,7 @@ def agreement(site: Site, noise: jax.Array, wanted: jax.Array, room: Any) -> Agr
     holds = (count > 0) & convex & ~persisting.any() & ~bent
     if (constraints := site.landscape.constraints) is not None:
         # What the constraints hold must still be held at the end of Newton's step.
-        # The multiple may have run into an edge, and so turned the slopes more than in proportion.
-        share = xp.fmin(1 / multiple, xp.sqrt(2 * model.gap / (turn @ moved)))
-        slope = constraints.face(at.x, at.gradient + share * turn).gradient
+        slope = constraints.face(at.x, at.gradient + model.turn).gradient
         holds &= site.exact | (face.free | (abs(slope) <= CLEAR * noise)).all()
     persisting &= count > 1
     onwards = xp.where(persisting & (newton * gradient < 0), multiple * newton, 0)

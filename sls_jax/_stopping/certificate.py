@@ -23,6 +23,7 @@ from sls_jax._core.result import Status
 from sls_jax._curvature import dense, krylov
 from sls_jax._curvature.box import Box
 from sls_jax._curvature.newton import Slope
+from sls_jax._curvature.preconditioner import MAX_DENSE
 from sls_jax._objective.mean_loss import Objective
 from sls_jax._stopping import flat
 from sls_jax._stopping.agreement import agreement
@@ -56,9 +57,9 @@ class Verdict(NamedTuple):
     passes: jax.Array
 
     @classmethod
-    def none(cls, x: jax.Array, matrix: bool) -> "Verdict":
-        xp = namespace(x)
-        parts, zero = xp.zeros((1 + matrix * len(x), len(x)), x.dtype), xp.zeros((), x.dtype)
+    def none(cls, x: jax.Array) -> "Verdict":
+        xp, rows = namespace(x), 1 + len(x) * (len(x) <= MAX_DENSE)
+        parts, zero = xp.zeros((rows, len(x)), x.dtype), xp.zeros((), x.dtype)
         status, none = xp.int32(Status.RUNNING.code), xp.int32(0)
         return cls(status, Findings.none(x), zero + np.inf, parts, zero, parts[0], zero, none)
 
@@ -75,9 +76,35 @@ def least_passes(objective: Objective) -> int:
     return 5 + (objective.layout.size if uses_matrix(objective) else 2)
 
 
-def allowance(objective: Objective, previous: jax.Array) -> jax.Array:
-    """The passes for an examination. A solve that was cut short gets twice as many next time."""
-    return 2 * previous + MOST_DENSE + 2 * least_passes(objective)
+def examine(
+    objective: Objective,
+    landscape: Landscape,
+    at: Candidate,
+    tolerance: Tolerance,
+    room: jax.Array,
+    previous: jax.Array,
+    preconditioning: Callable[[jax.Array], krylov.Preconditioning],
+) -> Verdict:
+    """`certify` by the cheaper solver, given the passes of the `previous` examination.
+
+    The matrix takes over once conjugate gradients cost as much, or cannot resolve the curvature.
+    """
+    xp, size = namespace(at.x), objective.layout.size
+    # A solve that was cut short gets twice as many passes next time.
+    allowed = 2 * previous + MOST_DENSE + 2 * least_passes(objective)
+    if uses_matrix(objective):
+        return certify(landscape, at, tolerance, xp.minimum(room, allowed))
+    # A trace would have to compile both solvers, so only the host changes to the matrix.
+    if not objective.on_host or size > MAX_DENSE or room < 2 * (size + FEW):
+        return certify(landscape, at, tolerance, xp.minimum(room, allowed), preconditioning)
+    spent: Any = 0
+    if previous <= size:
+        first = certify(landscape, at, tolerance, min(allowed, size + FEW), preconditioning)
+        if first.status != Status.PRECISION.code:
+            return first
+        spent = first.passes
+    verdict = certify(landscape, at, tolerance, min(room - spent, allowed + 2 * size))
+    return verdict._replace(passes=verdict.passes + spent)
 
 
 def certify(
@@ -90,7 +117,7 @@ def certify(
     """In at most `room` passes. With no `preconditioning` of the free parameters, H is formed."""
     xp, eps = namespace(at.x), np.finfo(at.x.dtype).eps
     face, times = landscape.face(at.x, at.gradient, at.spread), landscape.hessian(at.x)
-    box = None if landscape.constraints is None else Box(face.lower - at.x, face.upper - at.x)
+    box = None if landscape.constraints is None else Box.around(at.x, face)
     slope = Slope(at.x, face.gradient, face.free, at.spread, tolerance.size, at.origin, box)
     # A gain below the round-off of the loss could not be seen.
     enough = tolerance.gap / 2 + transition.round_off(tolerance.size)
@@ -116,7 +143,9 @@ def certify(
     agreed = agreement(site, slope.noise(model.diagonal), stationary, room - 1 - model.products)
     passes = model.products + agreed.passes
     reach = xp.sqrt(abs(at.value)) + extent
-    down = flat.way_down(site, reach, model.gap <= allowed, room - passes)
+    # Where the step has no slope to go by, as at a maximum, the loss must show the way.
+    level = xp.fmin(model.gap, -face.gradient @ model.parts.sum(0)) <= allowed
+    down = flat.way_down(site, reach, level & (model.gap < np.inf), room - passes)
     passes += down.passes
     gone, more = flat.drifted(site, stationary & (down.gain == 0), room - passes)
 

@@ -18,6 +18,7 @@ class WayDown(NamedTuple):
     woken: jax.Array  # and after any step
     halvings: jax.Array
     rise: jax.Array  # finite if `step` is yet to be tried: the rise before it was corrected
+    mirrored: jax.Array  # the step to try next, if it is not zero
     passes: jax.Array
 
 
@@ -25,6 +26,7 @@ def way_down(site: Site, reach: jax.Array, wanted: jax.Array, room: Any) -> WayD
     """Try ever shorter steps until one lowers the loss, or the loss no longer feels them.
 
     A straight step climbs the side of a valley that bends. Newton's step leads back to its floor.
+    A rise of the third order or higher, as in a deep network of zeros, may fall with other signs.
     """
     xp, x, model, face = namespace(site.at.x), site.at.x, site.model, site.face
     units = xp.sqrt(model.diagonal)
@@ -38,24 +40,37 @@ def way_down(site: Site, reach: jax.Array, wanted: jax.Array, room: Any) -> WayD
         # A parameter with hardly any curvature gets a step so long that it can spoil the others'.
         cut = (count % 2 == 1) & (abs(step) > sizes)
         step = xp.where(cut, xp.copysign(sizes, step), step)
-        step = xp.ldexp(xp.where(inwards == 0, step, inwards * abs(step)), -count)
+        fresh = ~last.mirrored.any()
+        step = xp.where(fresh, xp.ldexp(step, -count), last.mirrored)
+        step = xp.where(inwards == 0, step, inwards * abs(step))
         step, rise, turn = site.change(xp.where(last.rise < np.inf, last.step, step))
 
         # Round-off can pass for a fall of the loss, but not for a change of its slope too.
         falls = (-rise > site.visible) & (abs(turn @ step) > site.visible) & xp.isfinite(rise)
+        level = xp.maximum(abs(rise), abs(turn * step) @ model.inert) <= site.visible
         sideways, awake = model.stiff @ turn, turn != 0
         corrects = (rise - sideways @ sideways / 2 < -site.visible) & (rise < last.rise / 2)
         correction = sideways @ model.stiff
         corrects &= (rise > site.visible) & (norm(units * correction) < norm(units * step))
+        # In a product, the first factor's entries account for the whole rise. Turn only those.
+        shares = model.inert * xp.maximum(turn * step, 0)
+        turned = ~model.inert | ((shares > 0) & (xp.cumsum(shares) - shares < rise))
+        mirrors = fresh & (last.rise == np.inf) & (rise > site.visible)
+        mirrored = xp.where(mirrors, xp.where(turned, -step, step), 0)
+        # A rise that is steeper than a quartic's is what remains of a lower order that falls.
+        steep = (turn @ step > 5 * rise) & (rise > site.visible) & ~model.inert.any()
+        mirrored = xp.where(steep, step / 2, mirrored)
+        mirrored = xp.where(last.rise < np.inf, last.mirrored, mirrored)
         step = xp.where(corrects, step - correction, step)
         return WayDown(
             step=xp.where(model.inert & ~awake, 0, step),
             gain=xp.where(falls, -rise, 0),
-            searched=falls | ((abs(rise) <= site.visible) & ~cut.any() & (last.rise == np.inf)),
+            searched=falls | (level & fresh & ~cut.any() & (last.rise == np.inf)),
             awake=awake,
             woken=last.woken | awake,
-            halvings=count + ~corrects,
+            halvings=count + (~corrects & ~mirrored.any()),
             rise=xp.where(corrects, rise, np.inf),
+            mirrored=mirrored,
             passes=last.passes + 1,
         )
 
@@ -65,7 +80,7 @@ def way_down(site: Site, reach: jax.Array, wanted: jax.Array, room: Any) -> WayD
 
     nobody, none, zero = xp.zeros(len(x), bool), xp.int32(0), xp.zeros_like(reach)
     needless = ~(model.inert.any() | (model.flat != 0).any())
-    start = WayDown(0 * x, zero, needless, nobody, nobody, none, zero + np.inf, none)
+    start = WayDown(0 * x, zero, needless, nobody, nobody, none, zero + np.inf, 0 * x, none)
     return while_loop(going, tried, start)
 
 

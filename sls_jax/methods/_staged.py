@@ -289,14 +289,14 @@ def _examine(
         mean = objective.call(_value_and_gradient, point, chunks)
         return mean[0], mean[1:]
 
-    verdict = certificate.certify(
+    verdict = certificate.examine(
+        objective,
         Landscape.of(objective, Sample(0, chunks), evaluate),
         claim.at,
         Tolerance.at(tol, claim.at.value, monitor.decrease),
-        xp.minimum(room // size, certificate.allowance(objective, claim.passes)),
-        None
-        if certificate.uses_matrix(objective)
-        else lambda _: frame.preconditioning(claim.at.spread),
+        room // size,
+        claim.passes,
+        lambda _: frame.preconditioning(claim.at.spread),
     )
     passed = verdict.status == Status.CONVERGED.code
     # The wait keeps examinations to less than half of the work, and to few in all.

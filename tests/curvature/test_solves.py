@@ -7,17 +7,17 @@ import pytest
 from scipy import optimize
 
 from sls_jax._curvature import dense, hessian, krylov
-from sls_jax._curvature.box import Box, confined
+from sls_jax._curvature.box import Box, confined, descended
 from sls_jax._curvature.lbfgs import Pairs
 from sls_jax._curvature.newton import Slope
 
 ROTATION = np.linalg.qr(np.random.default_rng(0).normal(size=(30, 30)))[0]
 
 
-def solved(solve, curvatures, gradient):
+def solved(solve, curvatures, gradient, free=True):
     matrix, ones = ROTATION * curvatures @ ROTATION.T, np.ones(30)
-    at = Slope(ones, gradient, ones > 0, ones, np.float64(1), 0 * ones, None)
-    model = (krylov.Preconditioning(lambda vector: vector, ones),) * (solve is krylov.solve)
+    at = Slope(ones, gradient, (ones > 0) & free, ones, np.float64(1), 0 * ones, None)
+    model = (krylov.Preconditioning(lambda vector: free * vector, ones),) * (solve is krylov.solve)
     with np.errstate(all="ignore"):
         return matrix, solve(lambda rows, _: rows @ matrix, at, 500, 1.0, *model)
 
@@ -36,6 +36,30 @@ def test_the_decrement_is_that_of_the_pseudo_inverse(solve, redundant):
 def test_negative_curvature_is_found_with_no_gradient(solve):
     matrix, found = solved(solve, np.append(-1e-3, np.geomspace(0.1, 1, 29)), np.zeros(30))
     assert found.flat.sum(0) @ matrix @ found.flat.sum(0) < 0
+
+
+def test_conjugate_directions_are_mixed_to_show_most_of_a_negative_curvature():
+    matrix, found = solved(krylov.solve, np.append(-1e-3, np.geomspace(1e-3, 1, 29)), np.zeros(30))
+    direction = found.flat[0] / np.linalg.norm(found.flat[0])
+    assert direction @ matrix @ direction < -5e-4
+
+
+@pytest.mark.parametrize("solve", [dense.solve, krylov.solve])
+def test_the_model_predicts_the_slopes_of_entries_that_are_held(solve):
+    free = np.arange(30) >= 5
+    matrix, found = solved(solve, np.geomspace(1e-2, 1, 30), 1e-3 * free, free)
+    assert not found.parts[:, ~free].any() and abs(found.turn[~free]).min() > 1e-6
+    np.testing.assert_allclose(found.turn, matrix @ found.parts.sum(0), atol=1e-12)
+
+
+@np.errstate(all="ignore")
+def test_projected_gradients_reach_the_least_point_of_a_box():
+    root, aim, ones = np.geomspace(1, 4, 30)[:, None] * ROTATION, ROTATION[0] * 5, np.ones(30)
+    matrix = root.T @ root
+    found = descended(lambda v: matrix @ v, -matrix @ aim, ones, aim, Box(-ones, ones))
+    expected = optimize.lsq_linear(root, root @ aim, (-1, 1), "bvls").x
+    assert abs(expected).max() == 1
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 @np.errstate(invalid="ignore")
@@ -67,3 +91,14 @@ def test_the_root_of_the_pairs_update_gives_their_direction():
         pairs = pairs.with_pair(step, np.arange(1, 31) * step)
     expected = pairs.direction(ROTATION[9], lambda vector: root.T @ root @ vector)
     np.testing.assert_allclose(-pairs.updated(root).T @ pairs.updated(root) @ ROTATION[9], expected)
+
+
+@pytest.mark.parametrize("count", [2, 6])
+def test_the_corrections_of_the_pairs_invert_their_direction(count):
+    pairs = Pairs.empty(4, ROTATION[0])
+    for step in np.cumsum(ROTATION[:count], 0):
+        pairs = pairs.with_pair(step, np.arange(1, 31) * step)
+    added, removed = pairs.corrections(7 * pairs.steps)
+    matrix = 7 * np.eye(30) + added.T @ added - removed.T @ removed
+    step = pairs.direction(ROTATION[9], lambda vector: vector / 7)
+    np.testing.assert_allclose(matrix @ step, -ROTATION[9], atol=1e-12)

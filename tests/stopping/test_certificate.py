@@ -57,6 +57,62 @@ def test_a_saddle_among_many_parameters_is_left():
     np.testing.assert_allclose(result.params[:15] * result.params[15:], y.mean(0) - 1e-3, atol=4e-3)
 
 
+def wide_well(w, rotation, depth, stiffness):
+    z = rotation @ w
+    return depth * (z[0] ** 2 - 1) ** 2 + (stiffness * z[1:]) @ z[1:] + 1
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_shallow_saddle_among_many_stiffer_directions_is_left(seed):
+    rng = np.random.default_rng(seed)
+    args = np.linalg.qr(rng.normal(size=(160, 160)))[0], 2e-3, 10 ** rng.uniform(-1, 1, 159)
+    result = sls.minimize(wide_well, np.zeros(160), args=args)
+    assert result.success and result.value == pytest.approx(1, abs=1e-5)
+
+
+def test_a_maximum_at_which_no_example_has_a_gradient_is_left():
+    x = np.random.default_rng(0).normal(size=(1200, 30))
+    y = x.sum(1) ** 2 + np.sin(np.arange(1200))
+    result = sls.minimize(lambda w, e: ((e[0] @ w) ** 2 - e[1]) ** 2, np.zeros(30), (x, y))
+    assert result.success
+    np.testing.assert_allclose(abs(result.params), 1, atol=0.02)
+
+
+@pytest.mark.parametrize("depth", [3, 4])
+def test_a_deep_network_of_zeros_is_left_though_it_has_no_curvature(depth):
+    def loss(w, target):
+        return jnp.sum((jnp.prod(w, 0) - target) ** 2) + 1
+
+    for target in [1.0, 2.0], [-1.0, 0.1], [0.1, -0.1], [-0.02, -0.03]:
+        result = sls.minimize(loss, np.zeros((depth, 2)), args=(np.array(target),))
+        assert result.value == pytest.approx(1, abs=1e-5)
+
+
+def test_a_flat_valley_among_many_columns_is_solved_or_blamed_on_the_dtype(recwarn):
+    statuses = set()
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        t = rng.uniform(0, 2, 1500) + seed % 3
+        x = np.float32(np.column_stack([t[:, None] ** np.arange(7), rng.normal(size=(1500, 25))]))
+        y = np.sin(2 * t) + x[:, 7] + 0.05 * rng.normal(size=1500)
+        result = sls.minimize(squared_error, np.zeros(32), (x, y))
+        wide = np.float64(x) / abs(x).max(0)
+        least = np.mean((wide @ np.linalg.lstsq(wide, y)[0] - y) ** 2)
+        found = np.mean((x @ np.asarray(result.params, float) - y) ** 2)
+        assert result.status == "precision" or (result.success and found < least * (1 + 1e-4))
+        statuses.add(result.status)
+    assert statuses == {"converged", "precision"}
+
+
+def test_with_no_data_the_first_gradient_does_not_fix_the_units():
+    def total_variation(w, y):
+        return jnp.sum((w - y) ** 2) + 20 * jnp.sum(jnp.sqrt(0.01 + jnp.diff(w) ** 2))
+
+    rng = np.random.default_rng(0)
+    y = np.cumsum(rng.normal(size=2000)) / 10 + rng.normal(size=2000)
+    assert sls.minimize(total_variation, np.zeros(2000), args=(y,), max_passes=800).success
+
+
 @pytest.mark.parametrize("start", [20.0, 80.0])
 def test_a_steep_start_does_not_loosen_the_tolerance(start):
     result = sls.minimize(lambda w: jnp.cosh(w[0] - 1) + (w[1] - 2) ** 2, np.array([start, 0]))

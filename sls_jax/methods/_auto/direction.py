@@ -33,7 +33,7 @@ class Course(NamedTuple):
     @classmethod
     def start(cls, x: jax.Array, curvature: Curvature, verdict: Verdict) -> "Course":
         xp, tally = namespace(x), Tally.start(x)
-        zero, wait = xp.zeros((), x.dtype), _wait(xp.int32(len(verdict.parts)))
+        zero, wait = xp.zeros((), x.dtype), _wait(verdict.passes)
         return cls(curvature, 0 * x, zero, tally, wait, verdict, xp.bool_(False), zero, tally)
 
     def direction(self, alpha: jax.Array) -> jax.Array:

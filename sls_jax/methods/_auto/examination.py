@@ -4,9 +4,10 @@ import functools
 
 import jax
 
-from sls_jax._core.backend import namespace, norm
+from sls_jax._core.backend import namespace, norm, padded
 from sls_jax._core.result import Status
 from sls_jax._curvature import sketch
+from sls_jax._curvature.preconditioner import MAX_DENSE
 from sls_jax._objective.mean_loss import Sample
 from sls_jax._stopping import certificate
 from sls_jax._stopping.site import Candidate, Landscape
@@ -28,14 +29,15 @@ def examined(
         return found.value, found.gradient
 
     landscape, tolerance = Landscape.of(objective, sample, evaluate), setting.tolerance(now)
-    felt, matrix = course.curvature.preconditioner.peak > 0, certificate.uses_matrix(objective)
-    verdict = certificate.certify(
-        landscape,
-        Candidate(x, value, gradient, spread, memory.sampling.origin.x, felt),
-        tolerance,
-        xp.minimum(room, certificate.allowance(objective, course.verdict.passes)),
-        None if matrix else functools.partial(course.curvature.preconditioning, shape),
+    felt, matrix = course.curvature.preconditioner.felt, certificate.uses_matrix(objective)
+    at = Candidate(x, value, gradient, spread, memory.sampling.origin.x, felt)
+    preconditioning = functools.partial(course.curvature.preconditioning, shape)
+    # An examination that led nowhere counts as too costly, so that the next one is thorough.
+    previous = course.verdict.passes + min(len(x), MAX_DENSE) * (course.examinations.idle > 0)
+    verdict = certificate.examine(
+        objective, landscape, at, tolerance, room, previous, preconditioning
     )
+    verdict = verdict._replace(parts=padded(verdict.parts, course.verdict.parts.shape))
     course, status = course.examined(verdict, value)
     search, passes = search._replace(alpha=xp.ones_like(search.alpha)), verdict.passes
     after = Iterate(x, value, search, memory._replace(course=course))

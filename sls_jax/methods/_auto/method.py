@@ -15,7 +15,7 @@ from sls_jax._curvature.quasi_newton import Curvature
 from sls_jax._objective.chunks import Chunking
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Objective, Sample
-from sls_jax._stopping.certificate import Findings, Verdict, uses_matrix
+from sls_jax._stopping.certificate import Findings, Verdict
 from sls_jax.methods._auto import stream, trial, vast
 from sls_jax.methods._auto.direction import Course
 from sls_jax.methods._auto.move import Memory, move
@@ -36,7 +36,7 @@ class Auto(Method):
 
     memory_bytes: int = sizes.MEMORY_BYTES
 
-    _memory_tag = "3"
+    _memory_tag = "4"
     _runs_on_host = True
     _takes_constraints = True
     _stream_as_rows = 2**9  # which gives chunks of 16 draws
@@ -69,7 +69,7 @@ class Auto(Method):
         )
         wanted = next_size(objective, xp.int32(0 if self._subsample else objective.max_chunks))
         curvature = Curvature.empty(self._shape(objective), pairs, x)
-        course = Course.start(x, curvature, Verdict.none(x, uses_matrix(objective)))
+        course = Course.start(x, curvature, Verdict.none(x))
         drawing = Drawing.start(x) if objective.size >= self._vast else None
         wanted = wanted if objective.finite else xp.int32(1)
         zero, no = xp.zeros((), x.dtype), xp.bool_(False)

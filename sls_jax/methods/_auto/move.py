@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import jax
 
+from sls_jax._core import transition
 from sls_jax._core.backend import cond, namespace, norm, select
 from sls_jax._core.result import Status
 from sls_jax._curvature.sketch import Sketch
@@ -104,13 +105,19 @@ def _planned(
     trials = course.trials.after(now.value, slack(now), outlook.remaining, ~trying)
 
     allowed, noise = setting.tolerance(now).gap, sampling.noise(objective) * outlook.sampling_error
+    wait = course.wait
+    if face is not None:
+        # The certificate judges one face, so it is of little use while entries still come and go.
+        steady = (~face.free | (face.holds(now.x) & face.holds(now.x + cheap))).all()
+        wait = wait + ((wait <= 0) & ~steady & (outlook.remaining < allowed))
+        allowed = xp.where(steady, allowed, xp.minimum(allowed, transition.round_off(now.value)))
     settled = (_CAUTION * outlook.remaining <= allowed) | (trials.idle >= PATIENCE)
     # One unseen example can change everything, so only the whole of a finite set is examined.
     exact = objective.is_exact(sampling.chunks)
     proposed = settled & exact & ~course.following
     grow = trying & ~exact & (outgrown | settled | (outlook.remaining <= KEPT * noise))
     wanted = cond(grow, lambda: next_size(objective, sampling.wanted), lambda: sampling.wanted)
-    wait = xp.where(proposed, 0, course.wait)
+    wait = xp.where(proposed, 0, wait)
     course = course._replace(curvature=curvature, cheap=cheap, trials=trials, wait=wait)
     memory = now.memory._replace(sampling=sampling._replace(wanted=wanted), course=course)
     return now._replace(memory=memory)

@@ -82,7 +82,7 @@ def _checked(
         )
         step, turn, passed = verdict.step, verdict.turn, verdict.passed
         error = xp.nan_to_num(verdict.error, posinf=0)
-        felt = course.curvature.preconditioner.peak > 0
+        felt = course.curvature.preconditioner.felt
         inert = passed & face.free & (found.spread() == 0) & (found.gradient == 0)
         findings = Findings(x != x, inert & felt, inert & ~felt)
         status = Status.first((Status.NO_EFFECT, findings.flat.any()), (Status.CONVERGED, passed))
