@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import jax.numpy as jnp
 import optax
 from optax import contrib
 
@@ -27,20 +28,22 @@ def _with_our_momentum(preconditioner, steps, rate):
     return optax.chain(preconditioner, *momentum, optax.sgd(our_schedule(steps, rate)))
 
 
-def _altered(opt, module, name, value):
-    """`opt`, with one of its insides replaced while `update` is traced."""
-    return opt._replace(update=mock.patch.object(module, name, value)(opt.update))
-
-
 def _unmeasured(steps, _):
-    """α stays where the first trials and the sizes put it."""
-    return _altered(sls.adam_linesearch(steps), progress, "_SPEED", 0.0)
+    """Progress and noise have no say: the rate is a fixed multiple of α, and a typical one."""
+    opt = sls.adam_linesearch(steps)
+    return opt._replace(update=mock.patch.object(progress, "_GAIN_RANGE", (8.0, 8.0))(opt.update))
 
 
 def _misled(steps, factor):
-    """The measurement begins from an α that is wrong by `factor`."""
-    first = rates.first_alpha
-    return _altered(sls.adam_linesearch(steps), rates, "first_alpha", lambda *a: factor * first(*a))
+    """After a dozen steps, when the search for α is over, α is made wrong by `factor`."""
+    opt = sls.adam_linesearch(steps)
+
+    def update(grad, state, params, **keywords):
+        alpha = state.linesearch.alpha * jnp.where(state.num_steps == 12, factor, 1)
+        state = state._replace(linesearch=state.linesearch._replace(alpha=alpha))
+        return opt.update(grad, state, params, **keywords)
+
+    return opt._replace(update=update)
 
 
 def _muon(steps, rate):

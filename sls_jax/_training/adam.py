@@ -17,8 +17,7 @@ from sls_jax._training.soap import scale_by_soap
 from sls_jax._training.trial_inputs import trained_part, trial_inputs
 
 _MOMENTUM, _SECOND_MOMENT = 0.9, 0.99  # Adam's, but with a memory short enough to follow α
-
-Judgement = tuple[LinesearchState, ProgressState]
+_LEAST_TRIALS = 32  # in a run of any age, so they are closer at the start
 
 _EARLIER_RELEASE = (
     "An earlier release saved this state. Pass it once through "
@@ -64,11 +63,10 @@ def adam_linesearch(
 ) -> optax.GradientTransformationExtraArgs:
     """Train a neural network on ordinary batches, with no learning rate.
 
-    The parameters move along Adam's momentum at the rate α, with warm-up and decay. Arrays with
-    unusually large entries move faster. A dozen Armijo trials give the first α. From then on,
-    trials compare the progress of the parameters' running average with the noise around it: α grows
-    while progress is the larger, and shrinks while it is far smaller. A trial does not veto the
-    step, so the convergence theorem does not cover this optimizer.
+    The parameters move along Adam's momentum, with warm-up and decay. An Armijo trial keeps α near
+    the step that one batch supports. The rate is 2 to 100 times α: the more, the further the
+    progress of the parameters' running average exceeds the noise around it. A trial does not veto
+    the step, so the convergence theorem does not cover this optimizer.
 
     `update` takes gradients and the keywords `value`, `grad` and `value_fn`. A batch whose value or
     gradient is not finite gives a zero update and leaves the moments as they were. Put clipping and
@@ -84,10 +82,10 @@ def adam_linesearch(
             each stands for a subtree of the parameters, such as `{"body": 0.1, "head": 1.0}`.
         preconditioner: Turns a gradient into an ascent direction with entries of order one and
             no momentum, as `optax.scale_by_rms` does. By default Adam's.
-        init_alpha: Where the search for α begins. Each factor of two that it is off costs a step.
-        max_alpha: The largest α, which is the peak rate of a typical array.
-        trial_every: Steps between trials, each of which calls `value_fn` twice. They are closer
-            at the start.
+        init_alpha: Where the search for α begins. Each factor of four that it is off costs a step.
+        max_alpha: The largest α.
+        trial_every: Steps between trials, each of which calls `value_fn` three times. They are
+            closer at the start.
         axis_name: The `pmap` or `shard_map` axis over which to average values and slopes, so that
             all replicas take the same decision. Average the gradients yourself, as for Adam.
 
@@ -132,7 +130,7 @@ def adam_linesearch(
             num_steps=jnp.zeros((), jnp.int32),
             gradient_unit=jnp.zeros((), dtype),
             pace=rates.initial_state(wide),
-            progress=ProgressState(*(jnp.zeros((), dtype) for _ in ProgressState._fields)),
+            progress=progress.initial_state(dtype),
         )
 
     def update(
@@ -147,52 +145,39 @@ def adam_linesearch(
         gradient, wide = gradients.widened(updates), gradients.widened(params)
         value, magnitude = mean(value), mean(gradients.mean_magnitude(gradient))
         finite = jnp.isfinite(value) & jnp.isfinite(magnitude)
-        pace, typical_size = rates.shared_out(state.pace, gradient, mean)
+        pace = rates.shared_out(state.pace, gradient, mean)
         gradient, unit = gradients.unitless(gradient, magnitude, state.gradient_unit)
         ascent, second_moment = precondition.update(gradient, state.preconditioner, wide)
         velocity, first_moment = momentum.update(ascent, state.momentum)
         search = options.within_cap(rule, state.linesearch)
         step = optax.safe_increment(state.num_steps)
         age = step.astype(search.alpha.dtype)
-        factors = rates.scales(rate_scale, params, state.num_steps)
+        average = averaging.including(state.average, params)
+        usable = finite & (magnitude > 0)
+        gap = jnp.clip(step // _LEAST_TRIALS, 1, jnp.asarray(trial_every).real.astype(step.dtype))
+
+        def trial() -> tuple[LinesearchState, ProgressState]:
+            direction = rates.times(pace.shares, ascent)
+            after = batch_trial.armijo(rule, search, params, direction, value, grad, value_fn, mean)
+            sample = progress.sample(params, average.mean, grad, value_fn, mean)
+            rate = rates.lasting(pace, age, planned_steps())
+            means = progress.including(state.progress, sample, rate, after, gap / age)
+            return after, means
+
+        skipped = transition.advance(rule, search, search.alpha, False, usable=False)
+        untried = trees.select(usable, search, skipped), state.progress
+        search, means = trees.when(usable & (step % gap == 0), trial, untried)
+
+        # While every trial has failed, α may be too large by any factor.
+        peak = jnp.where(search.streak == -search.num_trials, 0, means.gain * search.alpha)
+        factors = rates.scales(rate_scale, params, state.num_steps) * pace.shares
         factors *= rates.schedule(age, planned_steps())
         if isinstance(weight_decay, jax.Array) or weight_decay:
             decay = options.at_step(weight_decay, state.num_steps)
             velocity = _decayed(velocity, wide, decay, mask)
             # Trials do not see the decay, which diverges once a step carries a weight past zero.
-            most = 1 / (decay * jnp.max(factors * pace.shares))
-            search = search._replace(alpha=jnp.fmin(search.alpha, most).astype(age.dtype))
-        average = averaging.including(state.average, params)
-        usable = finite & (magnitude > 0)
-        gap = progress.gap(step, trial_every)
-
-        def start() -> Judgement:
-            direction = rates.times(pace.shares, ascent)
-            after = batch_trial.armijo(
-                rule, search, params, direction, value, grad, value_fn, mean, usable
-            )
-            first = rates.first_alpha(after.alpha, typical_size, planned_steps())
-            first = jnp.minimum(first, rule.max_alpha).astype(age.dtype)
-            alpha = jnp.where(progress.starting(after), after.alpha, first)
-            return after._replace(alpha=alpha), state.progress
-
-        def measure() -> Judgement:
-            sample = progress.sample(params, average.mean, grad, value_fn, mean)
-            warmth = jnp.minimum(age / rates.horizon(planned_steps(), age.dtype)[1], 1)
-            throttle = jnp.max(jnp.where(pace.shares > 0, factors, 0))
-            return progress.judged(
-                rule, search, state.progress, sample, gap / age, throttle, warmth
-            )
-
-        starting, due = progress.starting(search), usable & (step % gap == 0)
-        skipped = transition.advance(rule, search, search.alpha, False, usable=False)
-        judgement = trees.select(usable, search, skipped), state.progress
-        judgement = trees.when(starting, start, judgement)
-        search, means = trees.when(due & ~starting, measure, judgement)
-
-        # While every trial has failed, α may be too large by any factor.
-        alpha = jnp.where(search.streak == -search.num_trials, 0, search.alpha)
-        pace = pace._replace(rates=alpha * factors * pace.shares)
+            peak = jnp.fmin(peak, 1 / (decay * jnp.max(factors))).astype(peak.dtype)
+        pace = pace._replace(rates=peak * factors)
         advanced = state._replace(
             preconditioner=second_moment,
             momentum=first_moment,

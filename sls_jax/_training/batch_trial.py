@@ -17,6 +17,10 @@ from sls_jax._training.trial_inputs import ValueFn, unresolved
 Mean = Callable[[jax.Array], jax.Array]
 
 THETA = 0.8  # α is then 0.4 of the step that is best for one batch, which overshoots for the rest
+_CURVATURE_WEIGHT = 0.2  # that of a trial in the running mean of the curvature, which is 1/α
+# The limits of one trial's effect on that mean. Noise in the loss reaches both equally often, so
+# α climbs out of it.
+_CURVATURE_CHANGE = 1 / 8, 4.0
 
 
 def replica_mean(axis_name: Hashable | None) -> Mean:
@@ -54,17 +58,24 @@ def armijo(
     grad: PyTree,
     value_fn: ValueFn,
     mean: Mean,
-    usable: jax.Array,
 ) -> LinesearchState:
-    """One row of the table, for a step of −α·ascent on this batch."""
+    """One row of the table, for a step of −α·ascent on this batch.
+
+    γ follows the margin of the test, so α settles on the same step from any start. One steep batch
+    outweighs many flat ones, as it must where a narrow valley hides its walls from most trials.
+    """
     point = stepped(params, search.alpha, ascent)
     difference, linear = change(params, point, value, grad, value_fn, mean)
     rest = excess(value, difference, linear)
     passed = transition.sufficient_decrease(rule, search, linear + rest, linear / search.alpha)
+    curvature = jnp.nan_to_num(
+        rest / ((1 - rule.theta) * abs(linear)), nan=jnp.inf
+    )  # 1 just passes
+    weight = jnp.where(searching(search), 1, _CURVATURE_WEIGHT)
+    factor = jnp.clip(1 + weight * (curvature - 1), *_CURVATURE_CHANGE)
+    rule = rule._replace(gamma=jnp.maximum(factor, 1 / factor))
     slope = -mean(trees.inner(ascent, grad))
-    return transition.advance(
-        rule, search, slope, passed, usable & jnp.isfinite(slope) & (slope < 0)
-    )
+    return transition.advance(rule, search, slope, passed, jnp.isfinite(slope) & (slope < 0))
 
 
 def searching(search: LinesearchState) -> jax.Array:

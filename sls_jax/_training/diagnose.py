@@ -11,7 +11,6 @@ from sls_jax._core import trees
 from sls_jax._core.transition import LinesearchState
 from sls_jax._core.types import PyTree
 from sls_jax._training.adam import AdamLinesearchState
-from sls_jax._training.progress import starting
 
 _MANY_SKIPS = 20  # in a row; momentum points uphill for about ten steps at most
 _MANY_REJECTIONS = 50  # 40 halvings are enough for a loss that is 1e12 times too large
@@ -96,7 +95,7 @@ def diagnose(opt_state: PyTree) -> Diagnosis:
         if _devices_disagree(search.alpha):
             problems.append(_REPLICAS)
         runs = [LinesearchState(*fields) for fields in zip(*map(np.ravel, search), strict=True)]
-        symptoms = [list(_symptoms(run, has_lbfgs, not is_adam or starting(run))) for run in runs]
+        symptoms = [list(_symptoms(run, has_lbfgs)) for run in runs]
         ailing = [index for index, found in enumerate(symptoms) if found]
         shown = ailing[0] if ailing else 0
         label = f"Run {shown} of {len(runs)} ({len(ailing)} stalled): " if len(runs) > 1 else ""
@@ -140,7 +139,7 @@ def _summary(run: LinesearchState, vetoes: bool) -> str:
     return summary
 
 
-def _symptoms(run: LinesearchState, has_lbfgs: bool, by_armijo: Any) -> Iterator[str]:
+def _symptoms(run: LinesearchState, has_lbfgs: bool) -> Iterator[str]:
     still, trials, skips = int(run.steps_without_move), int(run.num_trials), int(run.num_skipped)
     why_skipped = f"{_LBFGS} {_SKIPS}" if has_lbfgs else _SKIPS
     if run.skipped and min(still, skips) >= _MANY_SKIPS:
@@ -150,7 +149,7 @@ def _symptoms(run: LinesearchState, has_lbfgs: bool, by_armijo: Any) -> Iterator
 
     # αδ² is about the squared length of a step, whatever the scale of the loss.
     collapsed = run.alpha < _TINY_ALPHA and float(run.alpha) ** 0.5 * float(run.delta) < _TINY_STEP
-    if by_armijo and (collapsed or run.streak <= -_MANY_REJECTIONS):
+    if collapsed or run.streak <= -_MANY_REJECTIONS:
         symptom = "α has collapsed" if collapsed else f"{-run.streak} trials in a row have failed"
         yield (
             f"{symptom}. Unless a very steep loss has converged, value_fn disagrees with value or "

@@ -1,12 +1,12 @@
-"""Is the decrease reliable? The measurement that decides the rate of a network.
+"""Is the decrease reliable? The measurement that decides how many times α a network moves.
 
 A trial looks at one batch along d = x − x̄, from the running average x̄ to the parameters x:
 
     progress = −∇f(x̄)·d              how fast the loss of the average falls, since it moves along d
     noise = (∇f(x) − ∇f(x̄))·d / 2     the loss that x owes to its scatter around the average
 
-α grows if progress exceeds the noise, shrinks if it is far below, and stays in between.
-No losses of different batches are compared, so their level and drift do not matter.
+Their ratio falls about as the rate rises, so it gives the *balanced* rate, at which they would be
+equal, whatever rate is running. No losses of different batches are compared.
 """
 
 from typing import NamedTuple
@@ -15,83 +15,77 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sls_jax._core import transition, trees
-from sls_jax._core.transition import LinesearchState, Rule
+from sls_jax._core import trees
+from sls_jax._core.transition import LinesearchState
 from sls_jax._core.types import PyTree
 from sls_jax._training import batch_trial, gradients
-from sls_jax._training.trial_inputs import ValueFn, unresolved
+from sls_jax._training.trial_inputs import ValueFn
 
-_START_TRIALS = 12  # at least so many Armijo trials come first, to find the scale of α
 _SPAN = 0.2  # a trial takes the slope at x̄ between the points x̄ ± _SPAN·d
-_LEAST_PROGRESS = 1 / 3  # of the noise. The best rate of most networks lies between this and 1
-_SPEED = 6.0  # α changes at most like this power of the run's age
-_MEMORY = 8  # the means cover about the latest eighth of the run
-_OUTLIER = 10.0  # times the usual sample: one freak batch must not steer α for long
+_MEMORY = 3.0  # the means cover about the latest third of the run
+_OUTLIER = 10.0  # times the usual sample: one freak batch must not steer the rate for long
+_GAIN = 4.5  # the rate over α, where α is the balanced rate
+_TRUST = 0.7  # the weight of the balanced rate against α, in logarithms. It is the noisier one
+_GAIN_RANGE = 2.0, 100.0  # α prevails on a plateau, which shows no progress at any rate
 
 
 class ProgressState(NamedTuple):
-    """Running means over the trials: of the progress, of the noise, and of their sizes."""
+    """What the trials have measured.
 
+    Attributes:
+        gain: The rate over α, before warm-up and decay.
+        mean_progress: The running mean of the progress times the rate at which it was made.
+        mean_noise: That of the noise.
+        spread: That of the size of a sample.
+    """
+
+    gain: jax.Array
     mean_progress: jax.Array
     mean_noise: jax.Array
     spread: jax.Array
 
 
-def starting(search: LinesearchState) -> jax.Array:
-    """Whether Armijo trials are still looking for the first α."""
-    return (search.num_trials < _START_TRIALS) | batch_trial.searching(search)
+def initial_state(dtype: jnp.dtype) -> ProgressState:
+    return ProgressState(*(jnp.zeros((), dtype) for _ in ProgressState._fields))
 
 
-def gap(step: jax.Array, trial_every: int | jax.Array) -> jax.Array:
-    """Steps between trials. They are closer in a young run, so that the means hold four."""
-    return jnp.clip(step // (4 * _MEMORY), 1, jnp.asarray(trial_every).real.astype(step.dtype))
+def resumed(gain: jax.Array, alpha: jax.Array, noise: jax.Array) -> ProgressState:
+    """A state whose means support this `gain`."""
+    balanced = alpha * (gain / _GAIN) ** (1 / _TRUST)
+    return ProgressState(gain, balanced * noise, noise, noise)
 
 
 def sample(
     params: PyTree, average: PyTree, grad: PyTree, value_fn: ValueFn, mean: batch_trial.Mean
-) -> tuple[jax.Array, jax.Array]:
+) -> jax.Array:
     """This batch's progress and noise, for two calls of `value_fn`."""
     offset = optax.tree.sub(gradients.widened(params), average)
     behind, ahead = (batch_trial.stepped(params, 1 + side, offset) for side in (_SPAN, -_SPAN))
     before = mean(trees.widen(value_fn(behind)))
     difference, linear = batch_trial.change(behind, ahead, before, grad, value_fn, mean)
-    # Where the loss is too coarse to show the difference, the gradient must speak alone.
-    difference = jnp.where(unresolved(before, difference, linear), linear, difference)
-    return -difference / (2 * _SPAN), (linear - difference) / (4 * _SPAN)
+    # Where the loss is too coarse to show any curvature, the gradient must speak alone.
+    rest = batch_trial.excess(before, difference, linear)
+    return jnp.stack([-linear - rest, -rest / 2]) / (2 * _SPAN)
 
 
-def judged(
-    rule: Rule,
+def including(
+    state: ProgressState,
+    measured: jax.Array,
+    rate: jax.Array,
     search: LinesearchState,
-    means: ProgressState,
-    measured: tuple[jax.Array, jax.Array],
     ageing: jax.Array,
-    throttle: jax.Array,
-    warmth: jax.Array,
-) -> tuple[LinesearchState, ProgressState]:
-    """One row of the table, with the noise as δ², and a γ that grows with the verdict's margin.
-
-    Args:
-        measured: A `sample`.
-        ageing: The steps that this trial stands for, over the age of the run.
-        throttle: The rate over α. Progress per noise falls about as the rate rises, so this factor
-            judges the full α while a warm-up still holds it back, and keeps α from undoing a decay.
-        warmth: The share of the warm-up that has passed.
-    """
+) -> ProgressState:
+    """The state after a `sample` that was taken at `rate`, and stands for `ageing` of the run."""
     weight = -jnp.expm1(-_MEMORY * ageing)
-    bound = jnp.where(means.spread > 0, _OUTLIER * means.spread, transition.CEILING)
-    progress, noise = (jnp.clip(jnp.nan_to_num(x), -bound, bound) for x in measured)
-    latest = ProgressState(progress, noise, jnp.maximum(abs(progress), abs(noise)))
-    means = optax.tree.cast_like(optax.incremental_update(latest, means, weight), means)
+    bound = _OUTLIER * (state.spread + search.delta_squared)
+    progress, noise = jnp.clip(jnp.nan_to_num(measured), -bound, bound)
+    latest = rate * progress, noise, jnp.maximum(abs(progress), abs(noise))
+    progress, noise, spread = optax.incremental_update(latest, state[1:], weight)
 
-    progress = throttle * means.mean_progress
-    noise = jnp.maximum(abs(means.mean_noise), transition.FLOOR)
-    doubt = throttle * means.spread * jnp.sqrt(weight) / 2  # about the error of that mean
-    # A checkpoint makes little progress at first at any rate, so an early verdict is milder.
-    least = _LEAST_PROGRESS * noise * jnp.sqrt(warmth)
-    margin = abs(progress - jnp.clip(progress, least, noise))
-    margin *= (doubt > 0) / (abs(progress) + noise + doubt)
-    rule = rule._replace(gamma=jnp.exp(_SPEED * ageing * margin))
-    search = search._replace(delta_squared=noise)
-    after = transition.advance(rule, search, -progress / search.alpha, progress >= least)
-    return after._replace(delta_squared=noise), means
+    # The noise counts with its standard error, so that a few lucky samples raise nothing.
+    balanced = jnp.fmax(progress / (abs(noise) + spread * jnp.sqrt(weight) / 2), 0)
+    # The recovery from a spike looks like progress. The gain rises slowly, so that the rate still
+    # falls with α there.
+    gain = jnp.minimum(_GAIN * (balanced / search.alpha) ** _TRUST, state.gain / (1 - weight) ** 2)
+    after = ProgressState(jnp.clip(gain, *_GAIN_RANGE), progress, noise, spread)
+    return optax.tree.cast_like(after, state)

@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sls_jax._core.transition import LinesearchState
 from sls_jax._core.types import PyTree
+from sls_jax._training import progress
 from sls_jax._training.averaging import Path, by_path
-from sls_jax._training.progress import starting
 
 
 class RateState(NamedTuple):
@@ -58,20 +57,17 @@ def _placed_like(fresh: Any, saved: Any) -> Any:
 
 
 def _from_release_0_1(old: dict[Path, Any], new: dict[Path, Any], root: Path) -> None:
-    """There α was the step that one batch supports. Now it is the typical rate."""
+    """The measurement begins from the gain that the sizes gave there."""
     former = RateState(*(old.pop((*root, "pace", field)) for field in RateState._fields))
-    search = LinesearchState(*(old[*root, "linesearch", name] for name in LinesearchState._fields))
     if np.size(former.rates):
-        # That release's rates, before the schedule and `rate_scale`. A negative size meant trained.
+        alpha, noise = (old[*root, "linesearch", name] for name in ("alpha", "delta_squared"))
         horizon = new.get((*root, "average", "planned_steps"), 1000 + 5.0 * old[*root, "num_steps"])
-        alpha = jnp.expand_dims(search.alpha, -1)
-        walk = abs(former.sizes) / jnp.expand_dims(horizon, -1) ** 0.5
-        peaks = alpha * jnp.clip(10 * (0.4 * walk / alpha) ** 0.8, 1.5, 100)
-        peaks = jnp.where(former.sizes < 0, jnp.maximum(0.04 * walk, 6 * alpha), peaks)
-        typical = jnp.where(starting(search), search.alpha, jnp.median(peaks, axis=-1))
-        old[*root, "linesearch", "alpha"] = typical.astype(alpha.dtype)
-        old[*root, "pace", "rates"] = former.rates
-        old[*root, "pace", "sizes"] = abs(former.sizes)
+        walk = abs(former.sizes) / jnp.expand_dims(horizon**0.5 * alpha, -1)
+        gains = jnp.clip(10 * (0.4 * walk) ** 0.8, 1.5, 100)
+        gains = jnp.where(former.sizes < 0, jnp.maximum(0.04 * walk, 6), gains)  # if trained
+        resumed = progress.resumed(jnp.median(gains, axis=-1).astype(alpha.dtype), alpha, noise)
+        old |= {(*root, "progress", name): leaf for name, leaf in resumed._asdict().items()}
+        old[*root, "pace", "rates"], old[*root, "pace", "sizes"] = former.rates, abs(former.sizes)
     for field in "average", "pace", "progress":
         for path, leaf in new.items():
             if path[: len(root) + 1] == (*root, field):

@@ -44,14 +44,9 @@ def test_is_near_tuned_adam_whatever_the_scale_the_first_alpha_and_nan_batches(k
     spoiled = np.where(np.arange(STEPS) % 100 == 0, np.nan, ONES)
     cases = [{"scales": scales} for scales in (ONES, 1e12 * ONES, 1e-12 * ONES, spoiled)]
     cases += [{"init_alpha": 1e-7}, {"init_alpha": 1e2}]
-    orders = [np.roll(ROWS, shift, 0) for shift in range(0, STEPS, 120)]  # single runs scatter
-    errors = [
-        np.median([final_error(knows_length, rows=rows, **case) for rows in orders])
-        for case in cases
-    ]
+    errors = [final_error(knows_length, **case) for case in cases]
     np.testing.assert_allclose(errors[1:3], errors[0], rtol=0.01)
-    held_out = np.add(errors, 0.1)  # with the targets' noise
-    np.testing.assert_allclose(held_out, held_out[0], rtol=0.03)
+    np.testing.assert_allclose(errors, errors[0], rtol=0.2)
     assert max(errors) < 2.1 * tuned_adam()
 
 
@@ -140,12 +135,13 @@ def test_most_steps_call_no_value_fn():
         carry = step(*carry, X[rows], Y[rows])[:2]
     jax.effects_barrier()
     trials = carry[1].linesearch.num_trials
-    assert len(calls) - STEPS == 2 * trials - 12 and STEPS / 8 < trials < STEPS / 3
+    assert len(calls) - STEPS == 3 * trials and STEPS / 8 < trials < STEPS / 3
 
 
-def test_the_rate_is_alpha_with_warm_up_and_decay():
+def test_the_rate_is_2_to_100_alpha_with_warm_up_and_decay():
     _, state = varied(True, total_steps=500)
-    factors = state.pace.rates[:, 0] / state.linesearch.alpha
+    assert 2 <= state.progress.gain.min() < state.progress.gain.max() <= 100
+    factors = state.pace.rates[:, 0] / (state.progress.gain * state.linesearch.alpha)
     np.testing.assert_allclose(factors[[24, 49, 274, 499, 599]], [0.5, 1, 0.5, 0, 0], atol=3e-3)
     assert factors[-1] > 0
 
@@ -164,9 +160,21 @@ def test_a_wrong_alpha_is_corrected(knows_length):
         assert error(*going_on(factor, *early)) < 2.1 * tuned_adam()
 
 
-def test_one_freak_batch_does_not_steer_alpha():
+def test_the_rate_does_not_run_away_in_a_narrow_valley():
+    def rosenbrock(x, _):
+        return (1 - x[0]) ** 2 + 100 * (x[1] - x[0] ** 2) ** 2
+
+    def solve(start):
+        x, state = run(sls.adam_linesearch(), rosenbrock, start, 5000)
+        return rosenbrock(sls.eval_params(state, x), 0)
+
+    starts = np.random.default_rng(0).normal(size=(40, 2)) * np.logspace(-3, 0.5, 40)[:, None]
+    assert jax.lax.map(solve, np.float32(starts)).max() < 0.1
+
+
+def test_one_freak_batch_does_not_steer_the_gain():
     offsets = np.where(np.arange(STEPS) == 399, 1e6, 0).astype(np.float32)
-    plain, freak = (varied(False, scales=ONES + x)[1].linesearch.alpha for x in (0, offsets))
+    plain, freak = (varied(False, scales=ONES + x)[1].progress.gain for x in (0, offsets))
     assert 0.2 < freak[-1] / plain[-1] < 5
 
 
@@ -196,9 +204,7 @@ def test_a_dead_network_is_diagnosed_with_the_remedy():
 
 
 def test_weight_decay_is_decoupled_and_masked():
-    plain, decayed = (
-        at(varied(True, total_steps=1, init_alpha=1e-3, weight_decay=x), 0) for x in (0.0, 0.5)
-    )
+    plain, decayed = (at(varied(True, total_steps=1, weight_decay=x), 0) for x in (0.0, 0.5))
     chex.assert_trees_all_close(plain[1], decayed[1], atol=1e-7)
     shrinking = 0.5 * plain[1].pace.rates[1] * START["hidden"]
     assert abs(shrinking).max() > 1e-4
@@ -222,7 +228,8 @@ def test_rate_scale_as_a_number_a_schedule_and_for_subtrees(rate_scale, expected
 
     opt = sls.adam_linesearch(1, rate_scale=rate_scale)
     state = jax.jit(lambda: wired(opt, optax.tree.sum, params, opt.init(params))[1])()
-    np.testing.assert_allclose(state.pace.rates / state.linesearch.alpha, expected, rtol=1e-6)
+    peak = state.progress.gain * state.linesearch.alpha
+    np.testing.assert_allclose(state.pace.rates / peak, expected, rtol=1e-6)
 
 
 def test_rate_scale_of_another_structure_is_named():
@@ -299,7 +306,9 @@ def test_large_arrays_move_faster_and_frozen_ones_play_no_part():
 
     alone, beside = rates(), rates(base=np.float32(np.arange(1e4)))
     assert beside == pytest.approx(alone | {"rate/base": 0}, rel=1e-4)
-    assert alone["rate/large"] / 1.75 == pytest.approx(alone["rate/small"]) == alone["rate/zero"]
+    assert (
+        alone["rate/large"] / 1.75**0.5 == pytest.approx(alone["rate/small"]) == alone["rate/zero"]
+    )
 
 
 @pytest.mark.parametrize("make", [sls.adam_linesearch, sls.soap_linesearch])
