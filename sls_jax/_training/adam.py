@@ -130,7 +130,7 @@ def adam_linesearch(
             num_steps=jnp.zeros((), jnp.int32),
             gradient_unit=jnp.zeros((), dtype),
             pace=rates.initial_state(wide),
-            progress=progress.initial_state(dtype),
+            progress=ProgressState(*(jnp.zeros((), dtype) for _ in ProgressState._fields)),
         )
 
     def update(
@@ -161,8 +161,7 @@ def adam_linesearch(
             after = batch_trial.armijo(rule, search, params, direction, value, grad, value_fn, mean)
             sample = progress.sample(params, average.mean, grad, value_fn, mean)
             rate = rates.lasting(pace, age, planned_steps())
-            means = progress.including(state.progress, sample, rate, after, gap / age)
-            return after, means
+            return after, progress.including(state.progress, sample, rate, after, gap / age)
 
         skipped = transition.advance(rule, search, search.alpha, False, usable=False)
         untried = trees.select(usable, search, skipped), state.progress

@@ -32,7 +32,7 @@ def initial_average(wide_params: PyTree, planned_steps: jax.Array | None) -> Ave
 
 def including(average: AverageState, params: PyTree) -> AverageState:
     mean = jax.tree.map(
-        functools.partial(_blend, next_weight(average.num_averaged)), average.mean, params
+        functools.partial(_blend, _next_weight(average.num_averaged)), average.mean, params
     )
     return average._replace(mean=mean, num_averaged=optax.safe_increment(average.num_averaged))
 
@@ -62,7 +62,7 @@ def eval_params(opt_state: PyTree, params: PyTree) -> PyTree:
         for name, mean in means.items():
             if trees.is_inexact(param := leaves[name]):
                 # Runs that vmap or pmap has stacked have one count each.
-                weight = jnp.expand_dims(next_weight(count), range(count.ndim, mean.ndim))
+                weight = jnp.expand_dims(_next_weight(count), range(count.ndim, mean.ndim))
                 leaves[name] = _blend(weight, mean, param).astype(jnp.result_type(param))
         params = jax.tree.unflatten(jax.tree.structure(params), leaves.values())
     return params
@@ -79,7 +79,7 @@ def by_path(tree: PyTree) -> dict[Path, Any]:
     return found
 
 
-def next_weight(num_averaged: jax.Array) -> jax.Array:
+def _next_weight(num_averaged: jax.Array) -> jax.Array:
     """That of the next iterate."""
     return (_POWER + 1) / (num_averaged.astype(jnp.float32) + _POWER + 1)
 

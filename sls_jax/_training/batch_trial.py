@@ -11,7 +11,6 @@ from sls_jax._core import transition, trees
 from sls_jax._core.transition import LinesearchState, Rule
 from sls_jax._core.types import PyTree, Scalar
 from sls_jax._training import gradients
-from sls_jax._training.transformation import scaled
 from sls_jax._training.trial_inputs import ValueFn, unresolved
 
 Mean = Callable[[jax.Array], jax.Array]
@@ -25,6 +24,19 @@ _CURVATURE_CHANGE = 1 / 8, 4.0
 
 def replica_mean(axis_name: Hashable | None) -> Mean:
     return lambda scalar: scalar if axis_name is None else lax.pmean(scalar, axis_name)
+
+
+def scaled(alpha: Scalar, direction: PyTree, params: PyTree) -> PyTree:
+    """α·direction, rounded once to the direction's dtype. Integer parameters get zeros."""
+
+    def scale(d: jax.Array, param: jax.Array) -> jax.Array | None:
+        if d is None:
+            return None
+        if not trees.is_inexact(param):
+            return jnp.zeros_like(param)
+        return (alpha * trees.widen(d)).astype(jnp.result_type(d))
+
+    return jax.tree.map(scale, direction, params, is_leaf=trees.is_none)
 
 
 def stepped(params: PyTree, alpha: Scalar, ascent: PyTree) -> PyTree:
@@ -68,9 +80,8 @@ def armijo(
     difference, linear = change(params, point, value, grad, value_fn, mean)
     rest = excess(value, difference, linear)
     passed = transition.sufficient_decrease(rule, search, linear + rest, linear / search.alpha)
-    curvature = jnp.nan_to_num(
-        rest / ((1 - rule.theta) * abs(linear)), nan=jnp.inf
-    )  # 1 just passes
+    allowed = (1 - rule.theta) * abs(linear)
+    curvature = jnp.nan_to_num(rest / allowed, nan=jnp.inf)
     weight = jnp.where(searching(search), 1, _CURVATURE_WEIGHT)
     factor = jnp.clip(1 + weight * (curvature - 1), *_CURVATURE_CHANGE)
     rule = rule._replace(gamma=jnp.maximum(factor, 1 / factor))

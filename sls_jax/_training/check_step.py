@@ -11,8 +11,8 @@ import optax
 from sls_jax._core import trees
 from sls_jax._core.transition import LinesearchState
 from sls_jax._core.types import PyTree
+from sls_jax._training.batch_trial import stepped
 from sls_jax._training.diagnose import DECAY, DISAGREEMENT, MULTI_STEPS, under_multi_steps
-from sls_jax._training.transformation import scaled
 from sls_jax._training.trial_inputs import ValueFn, trained_part, trial_inputs
 
 _ULPS = 64  # two compilations of one loss differ by less
@@ -129,9 +129,7 @@ def _slope_mismatch(
     size, ratios = _norm(grad), []
     for doubling in range(_DIFFERENCES if size and noise else 0):
         distance = jnp.asarray(noise * 2**doubling / size / size)
-        ahead, behind = (
-            trees.moved(params, scaled(sign * distance, grad, params)) for sign in (1, -1)
-        )
+        ahead, behind = stepped(params, -distance, grad), stepped(params, distance, grad)
         predicted = float(trees.inner(jax.tree.map(jnp.subtract, ahead, behind), grad))
         rise, fall = float(value_fn(ahead) - value), float(value - value_fn(behind))
         if not (predicted > 0 and abs(rise - fall) <= predicted / 2):

@@ -75,9 +75,7 @@ def make_step(
     require_count("micro_batches", micro_batches)
     if not (callable(loss) and hasattr(opt, "update")):
         raise TypeError("make_step takes the loss function first and an optax optimizer second.")
-    evaluate = functools.partial(_evaluate, loss)
-    if axis_name is not None:
-        evaluate = functools.partial(_share_state, evaluate, axis_name)
+    evaluate = functools.partial(_evaluate, loss, axis_name)
     if micro_batches > 1:
         evaluate = functools.partial(_accumulate, evaluate, micro_batches)
     if axis_name is not None:
@@ -138,7 +136,7 @@ def own_keywords(opt_state: optax.OptState, params: PyTree) -> dict[str, PyTree]
 
 
 def _evaluate(
-    loss: Callable[..., Any], params: PyTree, batch: tuple, keywords: dict[str, Any]
+    loss: Callable[..., Any], axis_name: Hashable, params: PyTree, batch: tuple, keywords: dict
 ) -> StepInfo:
     # Fresh containers, so that a loss that mutates its arguments (flax nnx and equinox do) leaves
     # them as they were for the trial.
@@ -155,6 +153,8 @@ def _evaluate(
             "state, aux), with a state of the same structure.",
             exception_type=TypeError,
         )
+    if axis_name is not None:  # in every micro-batch: `shard_map` wants a scan's carry replicated
+        state = _mean(state, axis_name)
     return StepInfo(value, rest[0] if len(rest) == 1 else tuple(rest) or None, state)
 
 
@@ -212,14 +212,6 @@ def _average(
     shared.defjvp(lambda primals, tangents: (primals[0], _mean(tangents[0], axis_name)))
     info = evaluate(shared(params), batch, _with_folded_key(keywords, lax.axis_index(axis_name)))
     return info._replace(value=_mean(info.value, axis_name))
-
-
-def _share_state(
-    evaluate: Callable[..., StepInfo], axis_name: Hashable, *arguments: Any
-) -> StepInfo:
-    """After every micro-batch, since `shard_map` wants a scan's carry to stay replicated."""
-    info = evaluate(*arguments)
-    return info._replace(state=_mean(info.state, axis_name))
 
 
 def _mean(tree: PyTree, axis_name: Hashable) -> PyTree:

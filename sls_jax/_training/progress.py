@@ -45,10 +45,6 @@ class ProgressState(NamedTuple):
     spread: jax.Array
 
 
-def initial_state(dtype: jnp.dtype) -> ProgressState:
-    return ProgressState(*(jnp.zeros((), dtype) for _ in ProgressState._fields))
-
-
 def resumed(gain: jax.Array, alpha: jax.Array, noise: jax.Array) -> ProgressState:
     """A state whose means support this `gain`."""
     balanced = alpha * (gain / _GAIN) ** (1 / _TRUST)

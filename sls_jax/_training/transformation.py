@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
 from sls_jax._core import transition, trees
 from sls_jax._core.transition import LinesearchState
 from sls_jax._core.types import PyTree, Scalar
 from sls_jax._training import options
+from sls_jax._training.batch_trial import replica_mean, scaled, stepped
 from sls_jax._training.trial_inputs import ValueFn, penalised, trial_inputs, unresolved
 
 
@@ -74,9 +74,7 @@ def scale_by_stochastic_linesearch(
     )
     if weight_decay is not None:
         options.require_factor("weight_decay", weight_decay)
-
-    def average(scalar: jax.Array) -> jax.Array:
-        return scalar if axis_name is None else lax.pmean(scalar, axis_name)
+    average = replica_mean(axis_name)
 
     def slope_of(direction: PyTree, grad: PyTree) -> tuple[jax.Array, jax.Array]:
         """⟨d, g⟩, and whether it is finite and negative, even if it underflows."""
@@ -145,19 +143,6 @@ def linesearch_state(opt_state: PyTree) -> LinesearchState:
     return found[0]
 
 
-def scaled(alpha: Scalar, direction: PyTree, params: PyTree) -> PyTree:
-    """α·direction, rounded once to the direction's dtype. Integer parameters get zeros."""
-
-    def scale(d: jax.Array, param: jax.Array) -> jax.Array | None:
-        if d is None:
-            return None
-        if not trees.is_inexact(param):
-            return jnp.zeros_like(param)
-        return (alpha * trees.widen(d)).astype(jnp.result_type(d))
-
-    return jax.tree.map(scale, direction, params, is_leaf=trees.is_none)
-
-
 def _rescaled_slope(direction: PyTree, grad: PyTree) -> jax.Array:
     """A multiple of the slope that does not underflow. Zero if the direction is."""
     sizes = [jnp.max(abs(trees.widen(d)), initial=0) for d in trees.inexact_leaves(direction)]
@@ -170,10 +155,10 @@ def _slope_at(
     value_fn: ValueFn, point: PyTree, direction: PyTree, axis_name: Hashable | None
 ) -> jax.Array | None:
     """The slope at `point`, the same on all replicas, or None if JAX cannot give it."""
+    average = replica_mean(axis_name)
 
     def along(distance: jax.Array) -> jax.Array:
-        value = value_fn(trees.moved(point, scaled(distance, direction, point)))
-        return value if axis_name is None else lax.pmean(value, axis_name)
+        return average(value_fn(stepped(point, -distance, direction)))
 
     start = jnp.zeros((), trees.scalar_dtype(direction))
     with contextlib.suppress(TypeError, ValueError, NotImplementedError):
@@ -183,6 +168,5 @@ def _slope_at(
     if axis_name is None and jax.make_jaxpr(along)(start).effects:
         return None
     with contextlib.suppress(ValueError, NotImplementedError):
-        slope = jax.grad(along)(start)
-        return slope if axis_name is None else lax.pmean(slope, axis_name)
+        return average(jax.grad(along)(start))
     return None
