@@ -46,6 +46,13 @@ def varied(y=Y, scales=ONES, init_alpha=1e-4, max_batches=1_000_000):
     return jax.device_get(usual(y, scales, init_alpha, max_batches))
 
 
+@jax.jit
+def at_many_scales(y):
+    """The parameters alone, since recording the states takes most of the time."""
+    opt, scales = sls.accumulating_linesearch(), np.linspace(1, 1.85, 24, dtype=np.float32)
+    return jax.lax.map(lambda scale: train(opt, y=y, scales=scale)[0], scales)
+
+
 def gap(w):
     return np.sum((SPREAD * (np.asarray(w, np.float32) - TRUTH)) ** 2, axis=-1)
 
@@ -131,7 +138,7 @@ def test_scale_first_alpha_and_nan_batches_hardly_matter():
 def test_it_wakes_when_the_target_moves(before):
     # An exact fit ends in round-off, which each scale of the loss turns out differently.
     moved = np.concatenate([-before[:6000], Y[6000:]])
-    runs = np.array([varied(moved, scale * ONES)[0] for scale in np.linspace(1, 1.85, 24)])
+    runs = np.asarray(at_many_scales(moved))
     assert gap(-runs[:, 5999]).max() < 0.02
     assert np.median(gap(runs[:, -1])) < 0.06 and gap(runs[:, -1]).max() < 1  # from 245
 
