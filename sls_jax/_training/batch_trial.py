@@ -83,10 +83,15 @@ def armijo(
     allowed = (1 - rule.theta) * abs(linear)
     curvature = jnp.nan_to_num(rest / allowed, nan=jnp.inf)
     weight = jnp.where(searching(search), 1, _CURVATURE_WEIGHT)
-    factor = jnp.clip(1 + weight * (curvature - 1), *_CURVATURE_CHANGE)
+    factor = rounded(jnp.clip(1 + weight * (curvature - 1), *_CURVATURE_CHANGE))
     rule = rule._replace(gamma=jnp.maximum(factor, 1 / factor))
     slope = -mean(trees.inner(ascent, grad))
     return transition.advance(rule, search, slope, passed, jnp.isfinite(slope) & (slope < 0))
+
+
+def rounded(factor: jax.Array) -> jax.Array:
+    """To a few percent, or feedback would amplify the round-off of another device or unit."""
+    return lax.reduce_precision(factor, exponent_bits=8, mantissa_bits=4)
 
 
 def searching(search: LinesearchState) -> jax.Array:

@@ -80,8 +80,8 @@ def including(
 
     # The noise counts with its standard error, so that a few lucky samples raise nothing.
     balanced = jnp.fmax(progress / (abs(noise) + spread * jnp.sqrt(weight) / 2), 0)
+    wanted = batch_trial.rounded(_GAIN * (balanced / search.alpha) ** _TRUST)
     # The recovery from a spike looks like progress. The gain rises slowly, so that the rate still
     # falls with α there.
-    gain = jnp.minimum(_GAIN * (balanced / search.alpha) ** _TRUST, state.gain / (1 - weight) ** 2)
-    after = ProgressState(jnp.clip(gain, *_GAIN_RANGE), progress, noise, spread)
-    return optax.tree.cast_like(after, state)
+    gain = jnp.clip(jnp.minimum(wanted, state.gain / (1 - weight) ** 2), *_GAIN_RANGE)
+    return optax.tree.cast_like(ProgressState(gain, progress, noise, spread), state)

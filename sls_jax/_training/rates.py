@@ -10,6 +10,8 @@ from sls_jax._core.types import PyTree, Scalar
 from sls_jax._training import options
 from sls_jax._training.batch_trial import Mean
 
+_SIZE_POWER = 0.8  # an array's rate follows its size, but a size may be arbitrary
+_LEAST_SIZE = 0.1  # of the typical one, so that an array that starts tiny can grow
 _WARMUP_FRACTION = 0.1  # the rate is measured while it is still too low to do harm
 _OPEN_WARMUP = 200  # steps, in a run of unknown length
 
@@ -47,14 +49,15 @@ def _vector(scalars: PyTree, dtype: jnp.dtype) -> jax.Array:
 
 
 def shared_out(pace: PaceState, gradient: PyTree, mean: Mean) -> PaceState:
-    """Arrays that are larger than is typical move faster. Frozen ones play no part."""
+    """Large arrays move faster, and constant ones as is typical. Frozen ones play no part."""
     dtype = pace.sizes.dtype
     active = mean(_vector(jax.tree.map(lambda leaf: jnp.sum(abs(leaf)), gradient), dtype)) > 0
     moving = (pace.shares > 0) | active
     counts = _vector(jax.tree.map(lambda leaf: float(leaf.size), gradient), dtype)
     counts = jnp.where(moving & (pace.sizes > 0), counts, 0)
     typical = jnp.sum(counts * pace.sizes) / jnp.maximum(jnp.sum(counts), 1)
-    shares = jnp.sqrt(jnp.maximum(pace.sizes / jnp.where(typical > 0, typical, 1), 1))
+    relative = jnp.where(counts > 0, pace.sizes / typical, 1)
+    shares = jnp.maximum(relative, _LEAST_SIZE) ** _SIZE_POWER
     idle_steps = jnp.where(moving & ~active, pace.idle_steps + 1, 0)
     return pace._replace(shares=jnp.where(moving, shares, 0), idle_steps=idle_steps)
 
