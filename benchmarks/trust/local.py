@@ -1,6 +1,6 @@
 """Count false successes on 500 fits that may have several minima.
 
-    python -m benchmarks.trust.local [--solver argmin] [--seed 1] [--match simplex]
+    python -m benchmarks.trust.local [--harder] [--solver argmin] [--seed 1] [--match simplex]
 
 Half are in float32, and each has 2,000 passes. scipy then goes on in float64, from the answer and
 from points beside it. A fit is solved if that gains at most 1e-4 of the smaller of the loss and the
@@ -19,7 +19,7 @@ from scipy import optimize
 import sls_jax as sls
 from benchmarks.convex.measure import print_table
 from benchmarks.precision import x64
-from benchmarks.trust.nonlinear import KINDS
+from benchmarks.trust import harder, nonlinear
 
 DRAWS = 25  # of each kind
 
@@ -93,10 +93,11 @@ def main():
     parser.add_argument("--solver", choices=["minimize", "argmin"], default="minimize")
     parser.add_argument("--seed", type=int, default=0, help="another draw of every fit")
     parser.add_argument("--match", default="", help="only the kinds whose name contains this")
+    parser.add_argument("--harder", action="store_true", help="500 other fits, most of them wider")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     counts = collections.Counter({"Solved": 0, "Falsely successful": 0})
-    for index, (name, kind) in enumerate(KINDS.items()):
+    for index, (name, kind) in enumerate((harder if options.harder else nonlinear).KINDS.items()):
         compiled = derivatives(kind(np.random.default_rng(0)).loss)
         for draw in range(DRAWS * (options.match in name)):
             rng, dtype = (

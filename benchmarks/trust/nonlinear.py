@@ -193,8 +193,15 @@ def two_decays_from_equal_rates(rng):
     return Fit(loss, np.ones(4), (t, y))
 
 
-KINDS = {
-    name: kind
-    for name, kind in list(globals().items())
-    if getattr(kind, "__module__", None) == __name__ and name.islower() and name[0] != "_"
-}
+def kinds_in(names):
+    """The functions of a module that make a `Fit`."""
+    return {
+        name: kind
+        for name, kind in names.items()
+        if getattr(kind, "__module__", None) == names["__name__"]
+        and name.islower()
+        and not name.startswith(("_", "kinds"))
+    }
+
+
+KINDS = kinds_in(globals())
