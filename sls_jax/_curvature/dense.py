@@ -125,11 +125,11 @@ def solve(times: Times, at: Slope, room: Any, enough: Any) -> Newton:
     lengths = xp.where(null & (reach > 0), xp.clip(lengths, -reach, reach), lengths)
     parts = xp.concatenate([lengths[:, None] * directions, linear[None]])
     upwards = found.curvatures > found.noise
-    flat = directions * ~upwards[:, None]
+    flat, convex = directions * ~upwards[:, None], (upwards | null).all()
     if at.box is not None:
         scaled = directions * found.units[None]
-        matrix, indefinite = (scaled.T * found.curvatures[None]) @ scaled, ~(upwards | null).all()
-        lowest = lowest_inwards(matrix, found.active & indefinite, at.box)
+        matrix = (scaled.T * found.curvatures[None]) @ scaled
+        lowest = lowest_inwards(matrix, found.active & ~convex, at.box)
         flat = select(lowest.any(), with_row(0 * flat, 0, lowest / found.units), flat)
         stiffness = xp.where(null, xp.fmax(counted * abs(slopes / lengths), eps), curvatures)
         step = lengths @ directions
@@ -140,6 +140,7 @@ def solve(times: Times, at: Slope, room: Any, enough: Any) -> Newton:
         parts=parts,
         gap=xp.where((linear != 0).any(), np.inf, gap),
         turn=turn,
+        convex=convex,
         solved=found.finite & (found.products + null.sum() <= room),
         diagonal=diagonal,
         uncertainty=uncertainty,

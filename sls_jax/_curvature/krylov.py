@@ -137,6 +137,7 @@ def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditionin
         gap=xp.where((inert & (gradient != 0)).any(), np.inf, gap),
         turn=xp.nan_to_num(end.turn),
         solved=end.solved,
+        convex=end.lowest >= 0,
         diagonal=units**2,
         uncertainty=uncertainty + xp.where(lost, at.size * (units * x) ** 2 / separate, 0),
         joint=joint,

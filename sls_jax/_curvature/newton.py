@@ -39,6 +39,7 @@ class Newton(NamedTuple):
     gap: jax.Array  # the decrease that the step predicts: half of Newton's decrement
     turn: jax.Array  # the change of the gradient that it predicts, also of entries that are held
     solved: jax.Array  # False if products ran out, or were not finite
+    convex: jax.Array  # whether no curvature is clearly negative
     diagonal: jax.Array  # of the Hessian, in absolute value
     uncertainty: jax.Array  # what each gradient entry's round-off could add to `gap`
     joint: jax.Array  # xᵀHx, which is far below Σ Hᵢᵢxᵢ² if large parameters cancel

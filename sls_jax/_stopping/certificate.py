@@ -134,12 +134,15 @@ def certify(
     # A loss that is zero but for rounding is no fault of the dtype, unless large terms cancel.
     exact = abs(at.value) <= xp.minimum(CLEAR * costs.sum(), eps * model.joint + least @ least)
     blurred = (round_off > tolerance.resolution) & ~exact
-    allowed = tolerance.gap / 2 + round_off
+    # Newton's step says nothing of the gap where a curvature is negative, so it must vanish there.
+    allowed = model.convex * tolerance.gap / 2 + round_off
     stationary = model.solved & (model.gap <= allowed)
 
     extent = norm(units * at.x)
     slack = transition.round_off(abs(at.value) + tolerance.size + xp.sqrt(tolerance.size) * extent)
-    site = Site(landscape, at, face, model, tolerance.size, round_off, allowed + slack, exact)
+    site = Site(
+        landscape, at, face, model, tolerance.size, round_off, slack, allowed + slack, exact
+    )
     agreed = agreement(site, slope.noise(model.diagonal), stationary, room - 1 - model.products)
     passes = model.products + agreed.passes
     reach = xp.sqrt(abs(at.value)) + extent

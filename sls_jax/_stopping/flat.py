@@ -29,7 +29,8 @@ def way_down(site: Site, reach: jax.Array, wanted: jax.Array, room: Any) -> WayD
     A rise of the third order or higher, as in a deep network of zeros, may fall with other signs.
     """
     xp, x, model, face = namespace(site.at.x), site.at.x, site.model, site.face
-    units = xp.sqrt(model.diagonal)
+    # Any real fall counts, however loose the tolerance, for it may go on.
+    units, visible = xp.sqrt(model.diagonal), site.round_off + site.slack
     inwards = xp.where(x <= face.lower, 1, xp.where(x >= face.upper, -1, 0)).astype(x.dtype)
 
     def tried(last: WayDown) -> WayDown:
@@ -46,19 +47,19 @@ def way_down(site: Site, reach: jax.Array, wanted: jax.Array, room: Any) -> WayD
         step, rise, turn = site.change(xp.where(last.rise < np.inf, last.step, step))
 
         # Round-off can pass for a fall of the loss, but not for a change of its slope too.
-        falls = (-rise > site.visible) & (abs(turn @ step) > site.visible) & xp.isfinite(rise)
-        level = xp.maximum(abs(rise), abs(turn * step) @ model.inert) <= site.visible
+        falls = (-rise > visible) & (abs(turn @ step) > visible) & xp.isfinite(rise)
+        level = xp.maximum(abs(rise), abs(turn * step) @ model.inert) <= visible
         sideways, awake = model.stiff @ turn, turn != 0
-        corrects = (rise - sideways @ sideways / 2 < -site.visible) & (rise < last.rise / 2)
+        corrects = (rise - sideways @ sideways / 2 < -visible) & (rise < last.rise / 2)
         correction = sideways @ model.stiff
-        corrects &= (rise > site.visible) & (norm(units * correction) < norm(units * step))
+        corrects &= (rise > visible) & (norm(units * correction) < norm(units * step))
         # In a product, the first factor's entries account for the whole rise. Turn only those.
         shares = model.inert * xp.maximum(turn * step, 0)
         turned = ~model.inert | ((shares > 0) & (xp.cumsum(shares) - shares < rise))
-        mirrors = fresh & (last.rise == np.inf) & (rise > site.visible)
+        mirrors = fresh & (last.rise == np.inf) & (rise > visible)
         mirrored = xp.where(mirrors, xp.where(turned, -step, step), 0)
         # A rise that is steeper than a quartic's is what remains of a lower order that falls.
-        steep = (turn @ step > 5 * rise) & (rise > site.visible) & ~model.inert.any()
+        steep = (turn @ step > 5 * rise) & (rise > visible) & ~model.inert.any()
         mirrored = xp.where(steep, step / 2, mirrored)
         mirrored = xp.where(last.rise < np.inf, last.mirrored, mirrored)
         step = xp.where(corrects, step - correction, step)

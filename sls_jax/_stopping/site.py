@@ -69,6 +69,7 @@ class Site:
     model: Newton
     size: jax.Array  # of the loss
     round_off: jax.Array  # what it may add to the model's gap
+    slack: jax.Array  # and to a value of the loss
     visible: jax.Array  # a change of the loss that is neither tolerated nor round-off
     exact: jax.Array  # whether the loss is zero but for rounding
 

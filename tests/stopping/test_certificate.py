@@ -57,6 +57,16 @@ def test_a_saddle_among_many_parameters_is_left():
     np.testing.assert_allclose(result.params[:15] * result.params[15:], y.mean(0) - 1e-3, atol=4e-3)
 
 
+def test_a_loose_tolerance_does_not_excuse_a_saddle_that_falls_slowly_at_first():
+    def loss(w, example):
+        return (w[0] + (w[1] - w[0]) * jax.nn.sigmoid(w[3] * (example[0] - w[2])) - example[1]) ** 2
+
+    t = np.linspace(0, 0.01, 40)
+    y = 500 + 2000 / (1 + np.exp(7 - 1500 * t)) + 50 * np.sin(9999 * t)
+    result = sls.minimize(loss, np.zeros(4), (t, y), tol=1e-2, max_passes=300)
+    assert result.value < 0.9 * y.var()
+
+
 def wide_well(w, rotation, depth, stiffness):
     z = rotation @ w
     return depth * (z[0] ** 2 - 1) ** 2 + (stiffness * z[1:]) @ z[1:] + 1
