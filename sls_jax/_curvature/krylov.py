@@ -15,6 +15,7 @@ from sls_jax._curvature.hessian import Times
 from sls_jax._curvature.newton import CANCELLING, Newton, Slope, arbitrary
 
 _START = 100  # eps of the loss that the first step costs. More would see a weaker saddle, but later
+_FAINT = 2e-5  # of the usual curvature: a negative one that must still show in the residual
 
 
 class Preconditioning(NamedTuple):
@@ -63,7 +64,7 @@ def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditionin
     length = xp.sqrt(_START * eps * xp.where(size > 0, size, 1)) / xp.sqrt(abs(start) @ abs(image))
     start, image = (xp.where(units > 0, length * vector, 0) for vector in (start, image))
     turn *= length
-    floor = eps * xp.hypot(at.spread, gradient) + eps**0.5 * abs(image)
+    floor = eps * xp.hypot(at.spread, gradient) + min(eps**0.5, _FAINT) * abs(image)
 
     def gain(step: jax.Array, residual: jax.Array) -> jax.Array:
         return (residual - gradient) @ step / 2

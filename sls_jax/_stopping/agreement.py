@@ -35,8 +35,13 @@ def agreement(site: Site, noise: jax.Array, wanted: jax.Array, room: Any) -> Agr
     """
     xp, at, model, face = namespace(site.at.x), site.at, site.model, site.face
     eps, newton, gradient = np.finfo(at.x.dtype).eps, model.parts.sum(0), face.gradient
-    aim = xp.sqrt(CLEAR * (CLEAR * site.round_off + site.visible))
-    along_valley = xp.where(model.valley @ gradient > 0, aim, -aim) * model.valley
+    least_rise = xp.fmin(site.visible, site.round_off + site.slack + 2 * model.gap)
+    aim = xp.sqrt(CLEAR * (CLEAR * site.round_off + least_rise))
+    # A gap above round-off is only as good as the model, which is weakest where it is flattest.
+    loose = model.gap > site.round_off
+    flattest = model.stiff[xp.argmax(model.stiff**2 @ model.diagonal)]
+    valley = xp.where(loose, flattest, model.valley)
+    along_valley = xp.where(valley @ gradient > 0, -aim, aim) * xp.where(loose, valley, -valley)
     multiple = xp.clip(xp.nan_to_num(aim / xp.sqrt(model.gap)), _LEAST, _LEAST * CLEAR**2)
 
     # The slopes that are more than round-off: by their size, or by how far they would lead.
@@ -68,9 +73,14 @@ def agreement(site: Site, noise: jax.Array, wanted: jax.Array, room: Any) -> Agr
 
     # A straight step leaves a valley that bends, and meets more curvature than was measured.
     expected = (multiple * xp.sqrt(2 * model.gap) + aim) ** 2
-    bent = (along_valley != 0).any() & (turn @ moved > _LEAST * expected) & ~site.exact
+    bent = ~loose & model.valley.any() & (turn @ moved > _LEAST * expected) & ~site.exact
     convex = (-site.visible <= rise) & ((rise <= turn @ moved + site.visible) | site.exact)
     holds = (count > 0) & convex & ~persisting.any() & ~bent
+    # With a loose gap, the curvature along the step must be the model's within a factor of two.
+    predicted = 2 * multiple * (multiple * model.gap - along_valley @ gradient)
+    ratio = turn @ moved / (predicted + along_valley.any() * aim**2)
+    clipped = (face.free & ~face.holds(at.x + moved)).any()
+    holds &= ~loose | clipped | ((ratio > 1 / 2) & (ratio < 2))
     if (constraints := site.landscape.constraints) is not None:
         # What the constraints hold must still be held at the end of Newton's step.
         slope = constraints.face(at.x, at.gradient + model.turn).gradient

@@ -67,6 +67,16 @@ def test_a_loose_tolerance_does_not_excuse_a_saddle_that_falls_slowly_at_first()
     assert result.value < 0.9 * y.var()
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_loose_tolerance_holds_in_a_long_valley_that_bends(seed, x64):
+    def loss(w, floor):
+        return 1e4 * (w[1] - w[0] ** 2) ** 2 + 1e-2 * (1 - w[0]) ** 2 + floor
+
+    start = np.random.default_rng(seed).uniform(-3, -1, 2)
+    result = sls.minimize(loss, start, args=(1.0,), tol=1e-3)
+    assert result.success and result.value - 1 <= 1e-3
+
+
 def wide_well(w, rotation, depth, stiffness):
     z = rotation @ w
     return depth * (z[0] ** 2 - 1) ** 2 + (stiffness * z[1:]) @ z[1:] + 1
