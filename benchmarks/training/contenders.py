@@ -38,10 +38,10 @@ def _misled(steps, factor):
     """After a dozen steps, when the search for α is over, α is made wrong by `factor`."""
     opt = sls.adam_linesearch(steps)
 
-    def update(grad, state, params, **keywords):
+    def update(updates, state, params, **keywords):
         alpha = state.linesearch.alpha * jnp.where(state.num_steps == 12, factor, 1)
         state = state._replace(linesearch=state.linesearch._replace(alpha=alpha))
-        return opt.update(grad, state, params, **keywords)
+        return opt.update(updates, state, params, **keywords)
 
     return opt._replace(update=update)
 

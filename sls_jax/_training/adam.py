@@ -64,7 +64,7 @@ def adam_linesearch(
     """Train a neural network on ordinary batches, with no learning rate.
 
     The parameters move along Adam's momentum, with warm-up and decay. An Armijo trial keeps α near
-    the step that one batch supports. The rate is 2 to 100 times α: the more, the further the
+    the step that one batch supports. The rate is 2 to 1000 times α: the more, the further the
     progress of the parameters' running average exceeds the noise around it. A trial does not veto
     the step, so the convergence theorem does not cover this optimizer.
 

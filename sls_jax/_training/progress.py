@@ -26,7 +26,7 @@ _MEMORY = 3.0  # the means cover about the latest third of the run
 _OUTLIER = 10.0  # times the usual sample: one freak batch must not steer the rate for long
 _GAIN = 4.5  # the rate over α, where α is the balanced rate
 _TRUST = 0.7  # the weight of the balanced rate against α, in logarithms. It is the noisier one
-_GAIN_RANGE = 2.0, 100.0  # α prevails on a plateau, which shows no progress at any rate
+_GAIN_RANGE = 2.0, 1000.0  # α prevails on a plateau, which shows no progress at any rate
 
 
 class ProgressState(NamedTuple):

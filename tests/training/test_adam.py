@@ -138,9 +138,9 @@ def test_most_steps_call_no_value_fn():
     assert len(calls) - STEPS == 3 * trials and STEPS / 8 < trials < STEPS / 3
 
 
-def test_the_rate_is_2_to_100_alpha_with_warm_up_and_decay():
+def test_the_rate_is_a_multiple_of_alpha_with_warm_up_and_decay():
     _, state = varied(True, total_steps=500)
-    assert 2 <= state.progress.gain.min() < state.progress.gain.max() <= 100
+    assert 2 <= state.progress.gain.min() < state.progress.gain.max() <= 1000
     factors = state.pace.rates[:, 0] / (state.progress.gain * state.linesearch.alpha)
     np.testing.assert_allclose(factors[[24, 49, 274, 499, 599]], [0.5, 1, 0.5, 0, 0], atol=3e-3)
     assert factors[-1] > 0
