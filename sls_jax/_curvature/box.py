@@ -18,6 +18,10 @@ class Box(NamedTuple):
     lower: jax.Array
     upper: jax.Array
 
+    def inwards(self, near: jax.Array) -> jax.Array:
+        """+1 or −1 for the entries that are so `near` to an edge, and zero for the others."""
+        return (-self.lower <= near).astype(near.dtype) - (self.upper <= near)
+
     @classmethod
     def around(cls, x: jax.Array, face: Face) -> "Box":
         # Twice the rounding, so that x + step cannot fall just short of an edge.
@@ -87,14 +91,14 @@ def descended(
     return while_loop(lambda carry: carry[0] > 0, iterated, start)[1]
 
 
-def lowest_inwards(hessian: jax.Array, free: jax.Array, box: Box) -> jax.Array:
+def lowest_inwards(hessian: jax.Array, free: jax.Array, inwards: jax.Array) -> jax.Array:
     """A direction of negative curvature that leaves a corner inwards, or zero if none is found.
 
     An eigenvector may lead out of the box both ways. So this is projected power iteration, from
     each axis.
     """
     xp, size = namespace(hessian), len(hessian)
-    inwards = free * ((box.lower >= 0).astype(hessian.dtype) - (box.upper <= 0))
+    inwards = free * inwards
     identity = xp.eye(size, dtype=hessian.dtype)
     shifted = identity - hessian / abs(hessian).sum(1).max()
 

@@ -129,7 +129,9 @@ def solve(times: Times, at: Slope, room: Any, enough: Any) -> Newton:
     if at.box is not None:
         scaled = directions * found.units[None]
         matrix = (scaled.T * found.curvatures[None]) @ scaled
-        lowest = lowest_inwards(matrix, found.active & ~convex, at.box)
+        # An entry is as good as on its edge if the way there could not be seen in the loss.
+        inwards = at.box.inwards(xp.sqrt(eps * at.size) / found.units)
+        lowest = lowest_inwards(matrix, found.active & ~convex, inwards)
         flat = select(lowest.any(), with_row(0 * flat, 0, lowest / found.units), flat)
         stiffness = xp.where(null, xp.fmax(counted * abs(slopes / lengths), eps), curvatures)
         step = lengths @ directions

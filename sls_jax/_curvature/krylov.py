@@ -137,7 +137,8 @@ def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditionin
         parts=step[None],
         gap=xp.where((inert & (gradient != 0)).any(), np.inf, gap),
         turn=xp.nan_to_num(end.turn),
-        solved=end.solved,
+        # In a box, one direction of negative curvature may lead outside and hide one that does not.
+        solved=end.solved & (at.box is None or end.lowest > -(eps**0.5)),
         convex=end.lowest >= 0,
         diagonal=units**2,
         uncertainty=uncertainty + xp.where(lost, at.size * (units * x) ** 2 / separate, 0),
