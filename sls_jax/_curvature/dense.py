@@ -125,14 +125,13 @@ def solve(times: Times, at: Slope, room: Any, enough: Any) -> Newton:
     lengths = xp.where(null & (reach > 0), xp.clip(lengths, -reach, reach), lengths)
     parts = xp.concatenate([lengths[:, None] * directions, linear[None]])
     upwards = found.curvatures > found.noise
-    flat, convex = directions * ~upwards[:, None], (upwards | null).all()
+    convex, inward = (upwards | null).all(), xp.zeros_like(x)
     if at.box is not None:
         scaled = directions * found.units[None]
         matrix = (scaled.T * found.curvatures[None]) @ scaled
         # An entry is as good as on its edge if the way there could not be seen in the loss.
         inwards = at.box.inwards(xp.sqrt(eps * at.size) / found.units)
-        lowest = lowest_inwards(matrix, found.active & ~convex, inwards)
-        flat = select(lowest.any(), with_row(0 * flat, 0, lowest / found.units), flat)
+        inward = lowest_inwards(matrix, found.active & ~convex, inwards) / found.units
         stiffness = xp.where(null, xp.fmax(counted * abs(slopes / lengths), eps), curvatures)
         step = lengths @ directions
         inside = confined(step, directions / xp.sqrt(stiffness)[:, None], at.box)
@@ -148,7 +147,8 @@ def solve(times: Times, at: Slope, room: Any, enough: Any) -> Newton:
         uncertainty=uncertainty,
         joint=joint,
         inert=inert,
-        flat=flat,
+        flat=directions * ~upwards[:, None],
+        inward=inward,
         stiff=directions * (upwards / xp.sqrt(curvatures))[:, None],
         valley=valley,
         drift=xp.where(idle & (travel * coordinates > 0), travel, 0) @ directions,

@@ -145,6 +145,7 @@ def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditionin
         joint=joint,
         inert=inert,
         flat=(end.lowest < 0) * end.flattest[None],
+        inward=zeros,
         stiff=zeros[None],
         valley=zeros,
         drift=zeros,

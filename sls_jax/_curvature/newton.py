@@ -45,6 +45,7 @@ class Newton(NamedTuple):
     joint: jax.Array  # xᵀHx, which is far below Σ Hᵢᵢxᵢ² if large parameters cancel
     inert: jax.Array  # the free parameters whose row of the Hessian is zero
     flat: jax.Array  # rows: directions with no positive curvature, with Σ Hᵢᵢvᵢ² = 1, or zero
+    inward: jax.Array  # one of negative curvature that leads into the box, or zero
     stiff: jax.Array  # rows R, where RᵀR is H⁻¹ in the other directions, if that is known
     valley: jax.Array  # the direction along which large parameters cancel, with vᵀHv = 1, or zero
     drift: jax.Array  # the part of the way from the origin that the model says has no effect

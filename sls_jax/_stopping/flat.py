@@ -35,7 +35,9 @@ def way_down(site: Site, reach: jax.Array, wanted: jax.Array, room: Any) -> WayD
 
     def tried(last: WayDown) -> WayDown:
         count, sizes = last.halvings, xp.maximum(abs(x), 1)
-        step = xp.where(reach > 0, reach, 1) * arbitrary(model.flat[:, 0], count) @ model.flat
+        step = arbitrary(model.flat[:, 0], count) @ model.flat
+        step = xp.where(model.inward.any() & (count % 2 == 0), model.inward, step)
+        step *= xp.where(reach > 0, reach, 1)
         step = xp.where(step @ inwards < 0, -step, step)
         step += model.inert * sizes * arbitrary(x, count + len(x))
         # A parameter with hardly any curvature gets a step so long that it can spoil the others'.

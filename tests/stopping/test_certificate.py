@@ -37,6 +37,12 @@ def test_a_corner_is_a_minimum_only_if_no_inward_direction_curves_down(first, le
     assert result.success and result.value == pytest.approx(least)
 
 
+def test_a_faint_way_out_of_a_corner_does_not_hide_a_clear_one():
+    squares = np.array([1e-4, -1, 0.3, -1])
+    result = sls.minimize(lambda w: jnp.sum((w**2 - squares) ** 2), np.zeros(4), bounds=(0, None))
+    assert result.success and result.value == pytest.approx(2)
+
+
 def test_equal_components_part_along_a_valley_that_bends():
     def loss(w, y):
         return -jax.nn.logsumexp(-(((y - w[:2]) * jnp.exp(-w[2:])) ** 2) / 2 - w[2:])
