@@ -18,7 +18,7 @@ class WayDown(NamedTuple):
     woken: jax.Array  # and after any step
     halvings: jax.Array
     rise: jax.Array  # finite if `step` is yet to be tried: the rise before it was corrected
-    mirrored: jax.Array  # the step to try next, if it is not zero
+    queued: jax.Array  # the step to try before a new one is drawn, if it is not zero
     passes: jax.Array
 
 
@@ -26,7 +26,6 @@ def way_down(site: Site, reach: jax.Array, wanted: jax.Array, room: Any) -> WayD
     """Try ever shorter steps until one lowers the loss, or the loss no longer feels them.
 
     A straight step climbs the side of a valley that bends. Newton's step leads back to its floor.
-    A rise of the third order or higher, as in a deep network of zeros, may fall with other signs.
     """
     xp, x, model, face = namespace(site.at.x), site.at.x, site.model, site.face
     # Any real fall counts, however loose the tolerance, for it may go on.
@@ -34,19 +33,11 @@ def way_down(site: Site, reach: jax.Array, wanted: jax.Array, room: Any) -> WayD
     inwards = xp.where(x <= face.lower, 1, xp.where(x >= face.upper, -1, 0)).astype(x.dtype)
 
     def tried(last: WayDown) -> WayDown:
-        count, sizes = last.halvings, xp.maximum(abs(x), 1)
-        step = arbitrary(model.flat[:, 0], count) @ model.flat
-        step = xp.where(model.inward.any() & (count % 2 == 0), model.inward, step)
-        step *= xp.where(reach > 0, reach, 1)
-        step = xp.where(step @ inwards < 0, -step, step)
-        step += model.inert * sizes * arbitrary(x, count + len(x))
-        # A parameter with hardly any curvature gets a step so long that it can spoil the others'.
-        cut = (count % 2 == 1) & (abs(step) > sizes)
-        step = xp.where(cut, xp.copysign(sizes, step), step)
-        fresh = ~last.mirrored.any()
-        step = xp.where(fresh, xp.ldexp(step, -count), last.mirrored)
+        correcting, drawing = last.rise < np.inf, ~last.queued.any()
+        step, cut = _drawn(site, reach, inwards, last.halvings)
+        step = xp.where(drawing, step, last.queued)
         step = xp.where(inwards == 0, step, inwards * abs(step))
-        step, rise, turn = site.change(xp.where(last.rise < np.inf, last.step, step))
+        step, rise, turn = site.change(xp.where(correcting, last.step, step))
 
         # Round-off can pass for a fall of the loss, but not for a change of its slope too.
         falls = (-rise > visible) & (abs(turn @ step) > visible) & xp.isfinite(rise)
@@ -55,25 +46,17 @@ def way_down(site: Site, reach: jax.Array, wanted: jax.Array, room: Any) -> WayD
         corrects = (rise - sideways @ sideways / 2 < -visible) & (rise < last.rise / 2)
         correction = sideways @ model.stiff
         corrects &= (rise > visible) & (norm(units * correction) < norm(units * step))
-        # In a product, the first factor's entries account for the whole rise. Turn only those.
-        shares = model.inert * xp.maximum(turn * step, 0)
-        turned = ~model.inert | ((shares > 0) & (xp.cumsum(shares) - shares < rise))
-        mirrors = fresh & (last.rise == np.inf) & (rise > visible)
-        mirrored = xp.where(mirrors, xp.where(turned, -step, step), 0)
-        # A rise that is steeper than a quartic's is what remains of a lower order that falls.
-        steep = (turn @ step > 5 * rise) & (rise > visible) & ~model.inert.any()
-        mirrored = xp.where(steep, step / 2, mirrored)
-        mirrored = xp.where(last.rise < np.inf, last.mirrored, mirrored)
-        step = xp.where(corrects, step - correction, step)
+        queued = xp.where(rise > visible, _suggested(step, rise, turn, model.inert, drawing), 0)
+        queued = xp.where(correcting, last.queued, queued)
         return WayDown(
-            step=xp.where(model.inert & ~awake, 0, step),
+            step=xp.where(model.inert & ~awake, 0, xp.where(corrects, step - correction, step)),
             gain=xp.where(falls, -rise, 0),
-            searched=falls | (level & fresh & ~cut.any() & (last.rise == np.inf)),
+            searched=falls | (level & drawing & ~cut & ~correcting),
             awake=awake,
             woken=last.woken | awake,
-            halvings=count + (~corrects & ~mirrored.any()),
+            halvings=last.halvings + (~corrects & ~queued.any()),
             rise=xp.where(corrects, rise, np.inf),
-            mirrored=mirrored,
+            queued=queued,
             passes=last.passes + 1,
         )
 
@@ -85,6 +68,33 @@ def way_down(site: Site, reach: jax.Array, wanted: jax.Array, room: Any) -> WayD
     needless = ~(model.inert.any() | (model.flat != 0).any())
     start = WayDown(0 * x, zero, needless, nobody, nobody, none, zero + np.inf, 0 * x, none)
     return while_loop(going, tried, start)
+
+
+def _drawn(
+    site: Site, reach: jax.Array, inwards: jax.Array, halvings: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """An arbitrary step among the flat directions, and whether any entry of it was cut short."""
+    xp, x, model, odd = namespace(reach), site.at.x, site.model, halvings % 2 == 1
+    step = arbitrary(model.flat[:, 0], halvings) @ model.flat
+    step = xp.where(reach > 0, reach, 1) * xp.where(model.inward.any() & ~odd, model.inward, step)
+    step, sizes = xp.where(step @ inwards < 0, -step, step), xp.maximum(abs(x), 1)
+    step += model.inert * sizes * arbitrary(x, halvings + len(x))
+    # A parameter with hardly any curvature gets a step so long that it can spoil the others'.
+    cut = odd & (abs(step) > sizes)
+    return xp.ldexp(xp.where(cut, xp.copysign(sizes, step), step), -halvings), cut.any()
+
+
+def _suggested(
+    step: jax.Array, rise: jax.Array, turn: jax.Array, inert: jax.Array, is_new: jax.Array
+) -> jax.Array:
+    """Where a rise of the third order or higher, as in a deep network of zeros, may be a fall."""
+    xp = namespace(step)
+    # In a product, the first factor's entries account for the whole rise. Mirror only those.
+    shares = inert * xp.maximum(turn * step, 0)
+    mirrored = ~inert | ((shares > 0) & (xp.cumsum(shares) - shares < rise))
+    # A rise that is much steeper than a quartic's hides a lower order that falls.
+    steep = (turn @ step > 5 * rise) & ~inert.any()
+    return xp.where(steep, step / 2, xp.where(is_new, xp.where(mirrored, -step, step), 0))
 
 
 def drifted(site: Site, wanted: jax.Array, room: Any) -> tuple[jax.Array, jax.Array]:
