@@ -5,7 +5,7 @@ python -m benchmarks.lasso DATA
 The objective is the mean loss plus l1·Σ|w|, with l1 a hundredth of the least that makes every
 weight zero. The gap is (f − f*)/(f(0) − f*), where f* is the lowest value that any run found.
 
-`minimize` runs until its own test says that the gap is met, or for twenty times --cap. A peer is told
+`minimize` runs until its own test says that the gap is met, or for 20 times --cap. A peer is told
 when: its iterations double until it is there, and its time is interpolated between its last two
 runs. It is given up once a run takes longer than both --cap and `minimize`. Neither liblinear nor
 glum has softmax, so the problems with many classes also appear as one class against the rest. glum
