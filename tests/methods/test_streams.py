@@ -37,6 +37,14 @@ def test_a_small_budget_gets_near(name, excess):
     assert np.median([problem.excess(run.params) for run in runs]) < excess
 
 
+@pytest.mark.parametrize("name", ["quantile", "counts"])
+def test_the_pools_slope_does_not_excuse_a_step_far_uphill(name):
+    problem = problems.PROBLEMS[name](None)
+    for key in range(8):
+        run = sls.minimize(problem.loss, problem.start, problem.draw, max_samples=5000, key=key)
+        assert problem.excess(run.params) < problem.excess(problem.start)
+
+
 def test_kinks_are_no_obstacle_to_success():
     problem = problems.newsvendor(None)
     result = sls.minimize(problem.loss, problem.start, problem.draw)

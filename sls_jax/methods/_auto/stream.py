@@ -106,7 +106,9 @@ def _tried(
     # The window's own slope at x gives way to the pool's, which has less noise.
     step, offset = point - x, known.gradient - here.gradient
     older = ~held * known.examples / (known.examples + here.examples)
-    change = there.value - here.value + older * (step @ offset)
+    # A step that changes the loss by more than its spread has left the range of that slope.
+    excused = xp.maximum(older * (step @ offset), -here.value_spread)
+    change = there.value - here.value + excused
     end = there._replace(value=value + change, gradient=there.gradient + offset)
     after, outcome = tried(setting, now, direction, point, end, None)
     accepted = after.search.accepted
@@ -123,6 +125,8 @@ def _tried(
     most = _widest(setting, now, estimate.examples)
     wider = xp.maximum(xp.minimum(window + window // 4 + 1, most), window)
     window = xp.where((rough | disagrees) & accepted & ~held, wider, window)
+    # The noise for which the window grew went with the draw that was held.
+    window = xp.where(memory.drawing.held & ~held, (memory.sampling.wanted + 1) // 2, window)
     return changed(after._replace(value=value), estimate=estimate, wanted=window, held=held), found
 
 
