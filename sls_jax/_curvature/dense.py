@@ -8,7 +8,7 @@ import numpy as np
 from sls_jax._core.backend import namespace, norm, select, while_loop, with_row
 from sls_jax._curvature.box import confined, lowest_inwards
 from sls_jax._curvature.hessian import Times
-from sls_jax._curvature.newton import CANCELLING, Newton, Slope
+from sls_jax._curvature.newton import CANCELLING, Newton, Slope, outwards
 
 _SIGNIFICANT = 10  # times its round-off: a slope or a curvature that is certainly there
 
@@ -112,9 +112,7 @@ def solve(times: Times, at: Slope, room: Any, enough: Any) -> Newton:
     lost = cancelling & null.any() & (~null & (curvatures < eps)).any()
     uncertainty += xp.where(lost, at.size * norm((null[:, None] * directions).T) * found.units, 0)
 
-    # The way back ends on this side of zero, because a loss that ignores scale may jump there.
-    origins = abs(directions @ (found.units * (found.units * at.origin)))
-    travel = coordinates - xp.sign(coordinates) * origins
+    travel = outwards(coordinates, directions @ (found.units * (found.units * at.origin)))
     idle = (curvatures < eps**0.5) & (curvatures * travel**2 <= xp.sqrt(enough * at.size))
 
     gap, inert = -lengths @ slopes / 2, at.free & ~found.active
@@ -151,6 +149,6 @@ def solve(times: Times, at: Slope, room: Any, enough: Any) -> Newton:
         inward=inward,
         stiff=directions * (upwards / xp.sqrt(curvatures))[:, None],
         valley=valley,
-        drift=xp.where(idle & (travel * coordinates > 0), travel, 0) @ directions,
+        drift=xp.where(idle, travel, 0) @ directions,
         products=found.products,
     )

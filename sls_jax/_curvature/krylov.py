@@ -12,16 +12,19 @@ import numpy as np
 
 from sls_jax._core.backend import cond, namespace, norm, once, select, while_loop
 from sls_jax._curvature.hessian import Times
-from sls_jax._curvature.newton import CANCELLING, Newton, Slope, arbitrary
+from sls_jax._curvature.newton import CANCELLING, Newton, Slope, arbitrary, outwards
 
 _START = 100  # eps of the loss that the first step costs. More would see a weaker saddle, but later
 _FAINT = 2e-5  # of the usual curvature: a negative one that must still show in the residual
+_FAR = 16  # times the error that is felt: the least that a drift costs by the diagonal alone
+
+Linear = Callable[[jax.Array], jax.Array]
 
 
 class Preconditioning(NamedTuple):
     """A model of the Hessian. Only the number of products depends on how good it is."""
 
-    solve: Callable[[jax.Array], jax.Array]
+    solve: Linear
     units: jax.Array  # the root of its diagonal, times any number
     kept_inside: Callable[..., jax.Array] | None = None  # a step, given the gradient and a `Box`
 
@@ -126,6 +129,10 @@ def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditionin
     needed = unresolved | (end.solved & (at.size < eps * separate))
     joint = once(needed, lambda: abs(x @ (at.free * product(x))), separate)
     lost = unresolved & (separate > CANCELLING * (joint + at.size))
+    left = room - 1 - end.products
+    spare = xp.where(end.solved, xp.minimum(left, end.products), 0)
+    drift, more = _drift(product, model.solve, at, units, xp.sqrt(enough * at.size), spare)
+    solved = end.solved & (more < left)
     uncertainty = end.variances * xp.where(units > 0, noise / units, 0) ** 2
     gap = xp.maximum(gain(end.step, end.residual), abs(gradient @ end.step) / 2)
     # What is left of the arbitrary start should not move a parameter that nothing pulls on.
@@ -138,7 +145,7 @@ def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditionin
         gap=xp.where((inert & (gradient != 0)).any(), np.inf, gap),
         turn=xp.nan_to_num(end.turn),
         # In a box, one direction of negative curvature may lead outside and hide one that does not.
-        solved=end.solved & (at.box is None or end.lowest > -(eps**0.5)),
+        solved=solved & (at.box is None or end.lowest > -(eps**0.5)),
         convex=end.lowest >= 0,
         diagonal=units**2,
         uncertainty=uncertainty + xp.where(lost, at.size * (units * x) ** 2 / separate, 0),
@@ -148,9 +155,41 @@ def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditionin
         inward=zeros,
         stiff=zeros[None],
         valley=zeros,
-        drift=zeros,
-        products=end.products + needed,
+        drift=drift,
+        products=end.products + needed + more,
     )
+
+
+def _drift(
+    product: Linear, solve: Linear, at: Slope, units: jax.Array, felt: jax.Array, room: Any
+) -> tuple[jax.Array, jax.Array]:
+    """The part of the way from the origin that has next to no curvature, and the products taken.
+
+    It is μ(H + μ)⁻¹ times that way, up to an error that changes the loss by less than `felt`.
+    """
+    xp, damping = namespace(at.x), np.finfo(at.x.dtype).eps ** (2 / 3)
+
+    def unfinished(carry: tuple[Any, ...]) -> jax.Array:
+        error = norm(xp.where(units > 0, carry[1] / units, 0))
+        possible = (norm(units * carry[0]) + error) ** 2 > _FAR * felt
+        return (carry[-1] < room) & possible & (_FAR**2 * error**2 > felt)
+
+    def iterated(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        part, residual, direction, last_fit, products = carry
+        solved = xp.where(units > 0, solve(residual), 0)
+        fit = residual @ solved
+        direction = solved + fit / last_fit * direction
+        unit = direction / norm(units * direction)
+        image = at.free * product(unit) / damping + units * (units * unit)
+        length = (residual @ unit) / (unit @ image)
+        return part + length * unit, residual - length * image, direction, fit, products + 1
+
+    pull, never = units * (units * (at.x - at.origin)), xp.full((), np.inf, at.x.dtype)
+    start = 0 * at.x, pull, 0 * at.x, never, xp.int32(0)
+    part, *_, products = while_loop(unfinished, iterated, start)
+    part = (norm(units * part) ** 2 > felt) * part / norm(units * part)
+    travel = outwards(*((units * part) @ (units * point) for point in (at.x, at.origin)))
+    return xp.where(xp.isfinite(part).all(), travel * part, 0), products
 
 
 def _flatter(

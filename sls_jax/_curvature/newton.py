@@ -58,6 +58,15 @@ def shortened(parts: jax.Array, units: jax.Array, radius: Any) -> jax.Array:
     return xp.where(lengths > radius, radius / lengths, 1) @ parts
 
 
+def outwards(end: jax.Array, start: jax.Array) -> jax.Array:
+    """The way that coordinates have gone away from zero, or else zero.
+
+    It begins on this side of zero, because a loss that ignores scale may jump there.
+    """
+    xp = namespace(end)
+    return xp.sign(end) * xp.maximum(abs(end) - abs(start), 0)
+
+
 def arbitrary(like: jax.Array, seed: Any) -> jax.Array:
     """Numbers of either sign and of size ½ to 1, which share no symmetry with a model."""
     xp = namespace(like)

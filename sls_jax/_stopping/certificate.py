@@ -150,21 +150,23 @@ def certify(
     level = xp.fmin(model.gap, -face.gradient @ model.parts.sum(0)) <= allowed
     down = flat.way_down(site, reach, level & (model.gap < np.inf), room - passes)
     passes += down.passes
-    gone, more = flat.drifted(site, stationary & (down.gain == 0), room - passes)
+    drift = flat.drifted(site, stationary & (down.gain == 0), room - passes)
 
-    gone |= agreed.fading | (model.inert & ~down.awake & (at.felt | down.woken))
+    gone = drift.gone | agreed.fading | (model.inert & ~down.awake & (at.felt | down.woken))
     unused = model.inert & ~at.felt & ~down.woken
     # With no gradient anywhere, ever, a flat loss cannot be told from a minimum.
     pointless = gone.any() | (unused.sum() == landscape.size)
     imprecise = blurred | agreed.bent
+    confirmed = stationary & agreed.holds & down.searched & drift.searched
     status = Status.first(
         (Status.NO_EFFECT, stationary & pointless & ~blurred),
         (Status.PRECISION, imprecise),
-        (Status.STALLED, ~(stationary & agreed.holds & down.searched) | (down.gain > 0)),
+        (Status.STALLED, ~confirmed | (down.gain > 0)),
         (Status.CONVERGED, True),
     )
     blamed = imprecise & (costs > costs.max() / 100)
     findings = Findings(blamed, gone & stationary & ~blurred, unused & stationary)
     parts = with_row(model.parts, -1, model.parts[-1] + agreed.onwards)
     parts = select(down.gain > 0, with_row(xp.zeros_like(parts), 0, down.step), parts)
-    return Verdict(status, findings, model.gap, parts, down.gain, units, slack, passes + more)
+    passes += drift.passes
+    return Verdict(status, findings, model.gap, parts, down.gain, units, slack, passes)

@@ -6,8 +6,10 @@ import jax
 import numpy as np
 
 from sls_jax._core.backend import namespace, norm, while_loop
-from sls_jax._curvature.newton import arbitrary
-from sls_jax._stopping.site import Site
+from sls_jax._curvature.newton import arbitrary, outwards
+from sls_jax._stopping.site import CLEAR, Site
+
+_ALONE = 2  # the row of the parameters that drift alone, after those that drift together
 
 
 class WayDown(NamedTuple):
@@ -19,6 +21,14 @@ class WayDown(NamedTuple):
     halvings: jax.Array
     rise: jax.Array  # finite if `step` is yet to be tried: the rise before it was corrected
     queued: jax.Array  # the step to try before a new one is drawn, if it is not zero
+    passes: jax.Array
+
+
+class Drift(NamedTuple):
+    gone: jax.Array  # the parameters that no longer have an effect
+    searched: jax.Array
+    row: jax.Array  # of the way to try next
+    onwards: jax.Array  # its rise onwards. If that is level, the way back is next
     passes: jax.Array
 
 
@@ -97,28 +107,40 @@ def _suggested(
     return xp.where(steep, step / 2, xp.where(is_new, xp.where(mirrored, -step, step), 0))
 
 
-def drifted(site: Site, wanted: jax.Array, room: Any) -> tuple[jax.Array, jax.Array]:
-    """The parameters that have together run off to where they have no effect, and the passes.
+def drifted(site: Site, wanted: jax.Array, room: Any) -> Drift:
+    """Find parameters that have run off, alone or together, to where they have no effect.
 
     The loss then rises on the way back, but not on the way onwards. Between redundant parameters
     it rises both ways, or neither.
     """
     xp, at, part = namespace(site.at.x), site.at, site.model.drift
     units, clear = xp.sqrt(site.model.diagonal), xp.sqrt(site.visible * site.size)
+    travel, out = at.x - at.origin, site.face.free * outwards(at.x, at.origin)
+    part = (norm(units * part) ** 2 > clear) * part
     # Flat directions are found only roughly. If one rises, try the whole way of those it holds.
-    travel = at.x - at.origin
-    drifts = xp.stack([part, xp.where(2 * part / travel > 1, travel, 0)])
+    whole = xp.where(2 * part / travel > 1, travel, 0)
+    # A parameter that ran off alone took its curvature with it, so no direction seems flat.
+    alone = xp.where((units * out) ** 2 < np.finfo(out.dtype).eps ** (2 / 3) * site.size, out, 0)
+    drifts, rows = xp.stack([part, whole, alone]), xp.arange(3, dtype=np.int32)
 
-    def tried(carry: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
-        (row, back), passes = divmod(carry[0], 2), carry[2]
-        level = abs(site.change(xp.where(back, -drifts[row], drifts[row]))[1]) <= clear
-        return (
-            xp.where(back, len(drifts) * 2, carry[0] + 1 + ~level),
-            (back == 1) & ~level,
-            passes + 1,
-        )
+    def following(row: Any) -> jax.Array:
+        return xp.where(drifts.any(1) & (rows >= row), rows, len(rows)).min()
 
-    wanted &= ~site.exact & (norm(units * part) ** 2 > clear) & (room >= 2 * len(drifts))
-    start = xp.int32(0), xp.bool_(False), xp.int32(0)
-    _, found, passes = while_loop(lambda c: wanted & ~c[1] & (c[0] < 2 * len(drifts)), tried, start)
-    return found & (abs(units * part) > abs(units * part).max() / 10), passes
+    def tried(last: Drift) -> Drift:
+        drift, back = drifts[last.row], last.onwards <= clear
+        _, rise, turn = site.change(xp.where(back, -drift, drift))
+        shares = (units * drift) ** 2 + xp.nan_to_num(abs(turn * drift))
+        # What is wrong in a rough direction can be felt only on the way back.
+        rises = ~(abs(rise) <= CLEAR * (last.onwards + site.visible) + clear * (last.row < _ALONE))
+        gone = back & rises & (shares > shares.max() / 100)
+        onwards = xp.where(back, np.inf, abs(rise))
+        # A direction that is level both ways is redundant, and needs no second try.
+        row = following(xp.maximum(last.row + ~(onwards <= clear), back * _ALONE))
+        return Drift(gone, gone.any() | (row == len(rows)), row, onwards, last.passes + 1)
+
+    def going(last: Drift) -> jax.Array:
+        return ~last.searched & (last.passes < room)
+
+    first, never = following(0), xp.full_like(clear, np.inf)
+    needless = ~wanted | site.exact | (first == len(rows))
+    return while_loop(going, tried, Drift(at.x != at.x, needless, first, never, xp.int32(0)))

@@ -175,6 +175,23 @@ def test_separable_classes_are_not_called_converged():
         assert sls.minimize(loss, np.zeros(6), x).status == "no-effect"
 
 
+@pytest.mark.parametrize("marked_by", ["a column", "two columns", "the reference level", None])
+def test_a_separation_of_some_rows_is_found_among_many_parameters(marked_by):
+    rng = np.random.default_rng(0)
+    x, few = np.c_[np.ones(600), rng.normal(size=(600, 139))], np.arange(600) < 15
+    y = x[:, 3] > rng.logistic(size=600)
+    if marked_by == "a column":
+        x[:, 1] = few
+    elif marked_by == "two columns":
+        x[:, 1] = x[:, 2] + few * rng.uniform(0.2, 1, 600)
+    else:  # three levels, of which the first has no column
+        x[:, 1] = ~few & (np.arange(600) % 2 == 0)
+        x[:, 2] = ~few & (np.arange(600) % 2 == 1)
+    y[few] |= marked_by is not None
+    result = quietly(logistic, np.zeros(140), (x, y), (0.0,))  # with no L2 penalty
+    assert result.status in (("no-effect", "precision") if marked_by else ("converged",))
+
+
 def test_a_parameter_that_runs_onto_a_plateau_is_named():
     def loss(params, y):
         return (params["level"] - y) ** 2 + y**2 * jnp.exp(-params["rate"])
