@@ -29,6 +29,7 @@ class Drift(NamedTuple):
     searched: jax.Array
     row: jax.Array  # of the way to try next
     onwards: jax.Array  # its rise onwards. If that is level, the way back is next
+    unopposed: jax.Array  # the entries whose slope that step onwards did not turn
     passes: jax.Array
 
 
@@ -132,15 +133,19 @@ def drifted(site: Site, wanted: jax.Array, room: Any) -> Drift:
         shares = (units * drift) ** 2 + xp.nan_to_num(abs(turn * drift))
         # What is wrong in a rough direction can be felt only on the way back.
         rises = ~(abs(rise) <= CLEAR * (last.onwards + site.visible) + clear * (last.row < _ALONE))
-        gone = back & rises & (shares > shares.max() / 100)
+        # One row among thousands is lost in the loss's round-off, but not in its own slope's.
+        pushed = last.unopposed & (last.row == _ALONE) & (-turn * drift > site.visible)
+        gone = back & (rises | pushed) & (shares > shares.max() / 100)
+        unopposed = (abs(turn) <= abs(site.face.gradient)) & site.face.holds(at.x + drift)
         onwards = xp.where(back, np.inf, abs(rise))
         # A direction that is level both ways is redundant, and needs no second try.
         row = following(xp.maximum(last.row + ~(onwards <= clear), back * _ALONE))
-        return Drift(gone, gone.any() | (row == len(rows)), row, onwards, last.passes + 1)
+        searched = gone.any() | (row == len(rows))
+        return Drift(gone, searched, row, onwards, unopposed, last.passes + 1)
 
     def going(last: Drift) -> jax.Array:
         return ~last.searched & (last.passes < room)
 
-    first, never = following(0), xp.full_like(clear, np.inf)
+    first, never, nobody = following(0), xp.full_like(clear, np.inf), xp.zeros(len(out), bool)
     needless = ~wanted | site.exact | (first == len(rows))
-    return while_loop(going, tried, Drift(at.x != at.x, needless, first, never, xp.int32(0)))
+    return while_loop(going, tried, Drift(nobody, needless, first, never, nobody, xp.int32(0)))

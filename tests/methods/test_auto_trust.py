@@ -192,6 +192,15 @@ def test_a_separation_of_some_rows_is_found_among_many_parameters(marked_by):
     assert result.status in (("no-effect", "precision") if marked_by else ("converged",))
 
 
+@pytest.mark.parametrize(("l2", "status"), [(0.0, "no-effect"), (1e-7, "converged")])
+def test_a_level_that_separates_one_row_among_thousands_is_found(l2, status):
+    rng = np.random.default_rng(5061)
+    x = np.c_[np.ones(5000), rng.normal(size=(5000, 59))]
+    y = x[:, 3] > rng.logistic(size=5000)
+    x[:, 1], y[0] = np.arange(5000) == 0, True
+    assert quietly(logistic, np.zeros(60), (x, y), (l2,)).status == status
+
+
 def test_a_parameter_that_runs_onto_a_plateau_is_named():
     def loss(params, y):
         return (params["level"] - y) ** 2 + y**2 * jnp.exp(-params["rate"])
