@@ -55,7 +55,8 @@ def goes_on(search: LinesearchState, kept: jax.Array, moved: jax.Array) -> jax.A
     """
     longer = search.accepted & (search.alpha > 1) & (kept > _STEEP * ~moved)
     rejected = ~search.accepted & ~search.skipped
-    return longer | (rejected & ~moved & (search.alpha > np.finfo(kept.dtype).eps ** 2))
+    shortest = max(np.finfo(kept.dtype).eps ** 2, transition.FLOOR)  # where α would start again
+    return longer | (rejected & ~moved & (search.alpha > shortest))
 
 
 def measured_change(change: jax.Array, by_slopes: jax.Array, slack: jax.Array) -> jax.Array:
