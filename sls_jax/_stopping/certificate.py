@@ -128,7 +128,8 @@ def certify(
 
     # No point is nearer than its rounding. One that tends to zero is held to that of its start.
     units = xp.sqrt(model.diagonal) * face.free
-    least = eps * units * at.origin
+    # That cannot cost more than the rounding of the decrease, however steep a pole becomes.
+    least = xp.minimum(eps * units * abs(at.origin), xp.sqrt(eps * abs(tolerance.decrease)))
     costs = (eps * xp.hypot(units * at.x, least)) ** 2 + model.uncertainty
     round_off = costs.sum() + transition.round_off(tolerance.size)
     # A loss that is zero but for rounding is no fault of the dtype, unless large terms cancel.

@@ -15,6 +15,7 @@ class Tolerance(NamedTuple):
     tol: jax.Array
     size: jax.Array  # |f|, less any constant that dwarfs all that varies
     gap: jax.Array  # the f − f* that is tolerated
+    decrease: jax.Array  # of the loss since the start
 
     @classmethod
     def at(
@@ -25,7 +26,7 @@ class Tolerance(NamedTuple):
         size = xp.minimum(abs(value), xp.maximum(xp.maximum(spread, decrease), 8 * round_off))
         scale = xp.where(decrease <= transition.round_off(size), size, xp.minimum(size, decrease))
         least = xp.minimum(tol, np.finfo(value.dtype).eps)
-        return cls(tol, size, xp.maximum(tol * scale, least * size))
+        return cls(tol, size, xp.maximum(tol * scale, least * size), decrease)
 
     @property
     def resolution(self) -> jax.Array:

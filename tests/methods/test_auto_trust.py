@@ -201,6 +201,14 @@ def test_a_level_that_separates_one_row_among_thousands_is_found(l2, status):
     assert quietly(logistic, np.zeros(60), (x, y), (l2,)).status == status
 
 
+@pytest.mark.parametrize("offset", [0.0, 1000.0])
+def test_a_scale_that_collapses_into_a_pole_is_not_converged(offset):
+    def loss(w):
+        return offset + (w[0] - 1) ** 2 + jnp.log(w[1] ** 2)
+
+    assert not quietly(loss, np.array([2.0, 2.0])).success
+
+
 def test_a_parameter_that_runs_onto_a_plateau_is_named():
     def loss(params, y):
         return (params["level"] - y) ** 2 + y**2 * jnp.exp(-params["rate"])
