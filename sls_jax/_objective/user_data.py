@@ -118,7 +118,7 @@ def load(data: PyTree, seed: Any, chunking: Chunking) -> ShuffledCopy:
     source, suspects = _load_on_device(data, seed, chunking)
     for (name, leaf), (row, entries) in zip(_named(data), jax.device_get(suspects), strict=True):
         if row < length(data):
-            index = tuple(np.argwhere(~np.isfinite(entries))[0])
+            index = tuple(np.argwhere(~np.isfinite(entries))[0].tolist())
             raise data_checks.bad_entry(name, leaf, (row, *index), entries[index])
     return source
 
