@@ -104,18 +104,18 @@ def solve(times: Times, at: Slope, room: Any, enough: Any) -> Newton:
     coordinates = directions @ (found.units * (found.units * x))
     joint = curvatures @ coordinates**2
 
-    # Where large parameters cancel along a nearly flat direction, that may bend out of sight.
+    # Where large parameters cancel, curvatures that fall step by step into round-off may go on.
     along = xp.where(~null & (curvatures < eps**0.5), coordinates, 0)
     cancelling = along @ along > CANCELLING * (joint + at.size)
-    valley = xp.where(cancelling, along @ directions / xp.sqrt(curvatures @ along**2), 0)
-    # Curvatures that fall step by step into round-off, as a cubic's in the year do, may go on.
     lost = cancelling & null.any() & (~null & (curvatures < eps)).any()
     uncertainty += xp.where(lost, at.size * norm((null[:, None] * directions).T) * found.units, 0)
 
     travel = outwards(coordinates, directions @ (found.units * (found.units * at.origin)))
     idle = (curvatures < eps**0.5) & (curvatures * travel**2 <= xp.sqrt(enough * at.size))
 
-    gap, inert = -lengths @ slopes / 2, at.free & ~found.active
+    # No curvature stops a slope where it is negative, so it may go on for the parameters' own size.
+    onwards = abs(coordinates) * (found.curvatures < -found.noise)
+    gap, inert = abs(slopes) @ xp.maximum(abs(lengths) / 2, onwards), at.free & ~found.active
     turn = lengths @ directions @ xp.where(at.free[:, None], found.matrix, 0)
     # A slope with no curvature at all calls for a step of the parameter's own size.
     linear = xp.where(inert, -xp.sign(at.gradient) * xp.maximum(abs(x), 1), 0)
@@ -148,7 +148,6 @@ def solve(times: Times, at: Slope, room: Any, enough: Any) -> Newton:
         flat=directions * ~upwards[:, None],
         inward=inward,
         stiff=directions * (upwards / xp.sqrt(curvatures))[:, None],
-        valley=valley,
         drift=xp.where(idle, travel, 0) @ directions,
         products=found.products,
     )

@@ -154,7 +154,6 @@ def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditionin
         flat=(end.lowest < 0) * end.flattest[None],
         inward=zeros,
         stiff=zeros[None],
-        valley=zeros,
         drift=drift,
         products=end.products + needed + more,
     )

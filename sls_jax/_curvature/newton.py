@@ -47,7 +47,6 @@ class Newton(NamedTuple):
     flat: jax.Array  # rows: directions with no positive curvature, with Σ Hᵢᵢvᵢ² = 1, or zero
     inward: jax.Array  # one of negative curvature that leads into the box, or zero
     stiff: jax.Array  # rows R, where RᵀR is H⁻¹ in the other directions, if that is known
-    valley: jax.Array  # the direction along which large parameters cancel, with vᵀHv = 1, or zero
     drift: jax.Array  # the part of the way from the origin that the model says has no effect
     products: jax.Array
 

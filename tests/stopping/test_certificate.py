@@ -83,6 +83,31 @@ def test_a_loose_tolerance_holds_in_a_long_valley_that_bends(seed, x64):
     assert result.success and result.value - 1 <= 1e-3
 
 
+@pytest.mark.parametrize("seed", [13, 17, 24])
+def test_a_power_law_that_runs_off_towards_a_logarithm_is_not_converged(seed, recwarn):
+    def loss(w, row):
+        return (w[0] * row[0] ** w[1] + w[2] - row[1]) ** 2
+
+    rng = np.random.default_rng([7, seed])
+    t = 10 ** rng.uniform(0, rng.uniform(1, 6), 60)
+    y = t ** rng.uniform(-1, 0) * 10 ** rng.uniform(0, 2) * (1 + 0.05 * rng.normal(size=60))
+    result = sls.minimize(loss, np.ones(3), (t, y), max_passes=1100)
+    columns = (np.c_[t**power, np.ones(60)] for power in np.linspace(-1, 1, 2000))
+    least = min(np.linalg.lstsq(x, y)[1][0] for x in columns) / 60
+    assert not result.success or result.value < least * (1 + 1e-4)
+
+
+@pytest.mark.parametrize("side", [1e2, 1e4, 1e6])
+def test_curvature_that_a_steep_side_lends_does_not_end_a_valley(side, recwarn):
+    def loss(w, side):
+        return side * (w[1] - w[0] ** 2) ** 2 + 1e-3 * (1 - w[0]) ** 2 + 1
+
+    start = np.random.default_rng(0).uniform(-3, 3, 2)
+    result = sls.minimize(loss, start, args=(side,), max_passes=1000)
+    solved = loss(np.asarray(result.params, float), side) < 1 + 2e-5
+    assert solved if side == 1e2 else solved or not result.success
+
+
 def wide_well(w, rotation, depth, stiffness):
     z = rotation @ w
     return depth * (z[0] ** 2 - 1) ** 2 + (stiffness * z[1:]) @ z[1:] + 1
