@@ -50,6 +50,12 @@ class Newton(NamedTuple):
     drift: jax.Array  # the part of the way from the origin that the model says has no effect
     products: jax.Array
 
+    def flattened(self, rows: jax.Array) -> "Newton":
+        """With these `rows` of `stiff` among the flat directions instead."""
+        xp, rows = namespace(self.stiff), rows[:, None]
+        directions = self.stiff / norm(self.stiff * xp.sqrt(self.diagonal)[None])[:, None]
+        return self._replace(flat=xp.where(rows, directions, self.flat), stiff=self.stiff * ~rows)
+
 
 def shortened(parts: jax.Array, units: jax.Array, radius: Any) -> jax.Array:
     """The step, with each of its parts cut to the `radius`, as measured in `units`."""

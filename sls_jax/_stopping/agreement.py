@@ -14,6 +14,7 @@ _LEAST = 4  # times Newton's step. By then the slope of any loss with a minimum 
 class Agreement(NamedTuple):
     holds: jax.Array
     bent: jax.Array  # the parameters lie on a slope whose curvature is not its own
+    doubted: jax.Array  # the rows of `Newton.stiff` that may have no curvature of their own
     fading: jax.Array  # the parameters whose slope only fades, however far they go
     onwards: jax.Array  # what to add to Newton's step, for those whose slope persists
     passes: jax.Array
@@ -37,15 +38,16 @@ def agreement(site: Site, noise: jax.Array, wanted: jax.Array, room: Any) -> Agr
     eps, newton, gradient = np.finfo(at.x.dtype).eps, model.parts.sum(0), face.gradient
     least_rise = xp.fmin(site.visible, site.round_off + site.slack + 2 * model.gap)
     aim = xp.sqrt(CLEAR * (CLEAR * site.round_off + least_rise))
-    # The model is weakest where it is flattest. That matters if the gap is above round-off, or if
-    # the curvature there is so slight that being off a valley's floor by round-off could lend it.
-    loose, softness = model.gap > site.round_off, model.stiff**2 @ model.diagonal
-    valley = model.stiff[xp.argmax(softness)] * (loose | (softness.max() > eps**-0.5))
+    # The model is weakest where it is flattest, so the step also goes down that way.
+    loose, units = model.gap > site.round_off, xp.sqrt(model.diagonal)
+    lengths = norm(model.stiff * units[None])
+    valley = model.stiff[xp.argmax(lengths)]
     valley, slope = xp.where(valley @ gradient > 0, -valley, valley), abs(valley @ gradient)
     multiple = xp.clip(xp.nan_to_num(aim / xp.sqrt(model.gap)), _LEAST, _LEAST * CLEAR**2)
+    share = aim / multiple  # of `valley`, for each Newton step
 
     # The slopes that are more than round-off: by their size, or by how far they would lead.
-    steep = multiple * abs(gradient) > CLEAR / 2 * xp.sqrt(model.diagonal) * xp.sqrt(site.round_off)
+    steep = multiple * abs(gradient) > CLEAR / 2 * units * xp.sqrt(site.round_off)
     far = CLEAR * multiple * abs(newton) > xp.maximum(abs(at.x), abs(at.x - at.origin))
     far &= abs(gradient) > eps**0.5 * at.spread
 
@@ -55,7 +57,9 @@ def agreement(site: Site, noise: jax.Array, wanted: jax.Array, room: Any) -> Agr
 
     def read(last: _Readings) -> _Readings:
         first, step = last.finite == 0, last.multiple * newton
-        step = xp.where(first, step + aim * valley, CLEAR * last.persisting * step)
+        step = xp.where(
+            first, step + last.multiple * share * valley, CLEAR * last.persisting * step
+        )
         moved, rise, turn = seen = site.change(step)
         persisting = last.persisting & face.holds(at.x + moved) & (abs(turn / gradient) <= 1)
         after = _Readings(
@@ -72,34 +76,37 @@ def agreement(site: Site, noise: jax.Array, wanted: jax.Array, room: Any) -> Agr
     multiple, (moved, rise, turn), count, persisting, passes = while_loop(unsure, read, start)
 
     clipped = (face.free & ~face.holds(at.x + moved)).any()
-    bent = _is_bent(site, valley, aim + multiple * slope, turn + multiple * gradient) & ~clipped
+    compared, aim = (passes > 0) & ~site.exact & ~clipped, multiple * share
+    bending = 2 * (turn + multiple * gradient) / (aim + multiple * slope) ** 2
+    bent = compared & _is_bent(site, lengths, bending)
     convex = (-site.visible <= rise) & ((rise <= turn @ moved + site.visible) | site.exact)
     holds = (count > 0) & convex & ~persisting.any() & ~bent
-    # With a loose gap, the curvature along the step must be the model's within a factor of two.
+    # A loose gap and slight curvatures are believed only if the step meets the model's curvature.
     predicted = 2 * multiple * (multiple * model.gap + aim * slope) + valley.any() * aim**2
     ratio = turn @ moved / predicted
-    holds &= ~loose | clipped | ((ratio > 1 / 2) & (ratio < 2))
+    quadratic = (ratio > 1 / 2) & (ratio < 2)
+    holds &= ~loose | clipped | quadratic
+    doubted = compared & ~quadratic & model.convex & (lengths > CLEAR)
     if (constraints := site.landscape.constraints) is not None:
         # What the constraints hold must still be held at the end of Newton's step.
         pull = constraints.face(at.x, at.gradient + model.turn).gradient
         holds &= site.exact | (face.free | (abs(pull) <= CLEAR * noise)).all()
     persisting &= count > 1
     onwards = xp.where(persisting & (newton * gradient < 0), multiple * newton, 0)
-    return Agreement(holds, bent & ~loose, persisting & far, onwards, passes)
+    return Agreement(holds, bent & ~loose, doubted, persisting & far, onwards, passes)
 
 
-def _is_bent(site: Site, valley: jax.Array, length: jax.Array, turn: jax.Array) -> jax.Array:
-    """Whether half of the curvature along a sloping `valley` may be lent by its side.
+def _is_bent(site: Site, lengths: jax.Array, bending: jax.Array) -> jax.Array:
+    """Whether the flattest direction slopes, and half of its curvature may not be its own.
 
-    A point beside a floor that bends has more curvature than the floor: its distance from the
-    floor, times how fast a straight step leaves it. The step went `length` times `valley`, and
-    `turn` is how the gradient changed, less what its part along Newton's step accounts for.
+    A point beside the floor of a valley that bends has curvature that the floor lacks: its distance
+    from the floor, times how fast a straight step leaves it. `bending` is the gradient's second
+    derivative along that step, and `lengths` are those of the rows of `Newton.stiff`.
     """
-    xp, gradient, stiff = namespace(valley), site.face.gradient, site.model.stiff
-    units, eps = xp.sqrt(site.model.diagonal), np.finfo(valley.dtype).eps
-    across = stiff * (xp.arange(len(stiff)) != xp.argmax(norm(stiff * units[None])))[:, None]
-    extent = norm(units * site.at.x)
-    lent = 2 * xp.hypot(norm(across @ gradient), eps * extent) * norm(across @ turn)
-    # A level floor, of which every point is a minimum, may bend as it likes.
-    slopes = abs(valley @ gradient) * extent > site.round_off * norm(units * valley)
-    return (lent > length**2 / 2) & slopes & ~site.exact
+    xp, stiff, x = namespace(lengths), site.model.stiff, site.at.x
+    across, slopes = xp.arange(len(stiff)) != xp.argmax(lengths), stiff @ site.face.gradient
+    extent = norm(xp.sqrt(site.model.diagonal) * x)
+    beside = xp.hypot(norm(across * slopes), np.finfo(x.dtype).eps * extent)
+    # A floor may bend as it likes if it is level for as far as the parameters are large.
+    level = norm(~across * slopes) * extent <= site.round_off * lengths.max()
+    return (beside * norm(across * (stiff @ bending)) > 1 / 2) & ~level

@@ -11,6 +11,7 @@ A point passes if, by the true Hessian and by the loss itself:
 A point that fails comes with the step that refutes it, and with the likely cause.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from sls_jax._core.backend import namespace, norm, select, with_row
 from sls_jax._core.result import Status
 from sls_jax._curvature import dense, krylov
 from sls_jax._curvature.box import Box
-from sls_jax._curvature.newton import Slope
+from sls_jax._curvature.newton import CANCELLING, Slope
 from sls_jax._curvature.preconditioner import MAX_DENSE
 from sls_jax._objective.mean_loss import Objective
 from sls_jax._stopping import flat
@@ -140,7 +141,8 @@ def certify(
     stationary = model.solved & (model.gap <= allowed)
 
     extent = norm(units * at.x)
-    slack = transition.round_off(abs(at.value) + tolerance.size + xp.sqrt(tolerance.size) * extent)
+    cancelled = transition.round_off(xp.sqrt(tolerance.size) * extent)
+    slack = transition.round_off(abs(at.value) + tolerance.size) + cancelled
     site = Site(
         landscape, at, face, model, tolerance.size, round_off, slack, allowed + slack, exact
     )
@@ -149,7 +151,8 @@ def certify(
     reach = xp.sqrt(abs(at.value)) + extent
     # Where the step has no slope to go by, as at a maximum, the loss must show the way.
     level = xp.fmin(model.gap, -face.gradient @ model.parts.sum(0)) <= allowed
-    down = flat.way_down(site, reach, level & (model.gap < np.inf), room - passes)
+    doubting = dataclasses.replace(site, model=model.flattened(agreed.doubted))
+    down = flat.way_down(doubting, reach, level & (model.gap < np.inf), room - passes)
     passes += down.passes
     drift = flat.drifted(site, stationary & (down.gain == 0), room - passes)
 
@@ -157,7 +160,9 @@ def certify(
     unused = model.inert & ~at.felt & ~down.woken
     # With no gradient anywhere, ever, a flat loss cannot be told from a minimum.
     pointless = gone.any() | (unused.sum() == landscape.size)
-    imprecise = blurred | agreed.bent
+    # Along a flat valley that bends, only the loss can show a fall, and round-off may hide it.
+    hidden = (down.halvings > 1) & (cancelled > CANCELLING * tolerance.resolution) & ~exact
+    imprecise = blurred | agreed.bent | hidden
     confirmed = stationary & agreed.holds & down.searched & drift.searched
     status = Status.first(
         (Status.NO_EFFECT, stationary & pointless & ~blurred),

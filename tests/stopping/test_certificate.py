@@ -45,7 +45,7 @@ def test_a_faint_way_out_of_a_corner_does_not_hide_a_clear_one():
 
 def test_equal_components_part_along_a_valley_that_bends():
     def loss(w, y):
-        return -jax.nn.logsumexp(-(((y - w[:2]) * jnp.exp(-w[2:])) ** 2) / 2 - w[2:])
+        return 3 - jax.nn.logsumexp(-(((y - w[:2]) * jnp.exp(-w[2:])) ** 2) / 2 - w[2:])
 
     y = np.random.default_rng(0).normal(size=1000) + 5 * (np.arange(1000) % 2)
     result = sls.minimize(loss, np.zeros(4), y)
@@ -83,7 +83,7 @@ def test_a_loose_tolerance_holds_in_a_long_valley_that_bends(seed, x64):
     assert result.success and result.value - 1 <= 1e-3
 
 
-@pytest.mark.parametrize("seed", [13, 17, 24])
+@pytest.mark.parametrize("seed", [13, 17, 24, 32])
 def test_a_power_law_that_runs_off_towards_a_logarithm_is_not_converged(seed, recwarn):
     def loss(w, row):
         return (w[0] * row[0] ** w[1] + w[2] - row[1]) ** 2
@@ -91,7 +91,7 @@ def test_a_power_law_that_runs_off_towards_a_logarithm_is_not_converged(seed, re
     rng = np.random.default_rng([7, seed])
     t = 10 ** rng.uniform(0, rng.uniform(1, 6), 60)
     y = t ** rng.uniform(-1, 0) * 10 ** rng.uniform(0, 2) * (1 + 0.05 * rng.normal(size=60))
-    result = sls.minimize(loss, np.ones(3), (t, y), max_passes=1100)
+    result = sls.minimize(loss, np.ones(3), (t, y), max_passes=1200)
     columns = (np.c_[t**power, np.ones(60)] for power in np.linspace(-1, 1, 2000))
     least = min(np.linalg.lstsq(x, y)[1][0] for x in columns) / 60
     assert not result.success or result.value < least * (1 + 1e-4)
@@ -106,6 +106,18 @@ def test_curvature_that_a_steep_side_lends_does_not_end_a_valley(side, recwarn):
     result = sls.minimize(loss, start, args=(side,), max_passes=1000)
     solved = loss(np.asarray(result.params, float), side) < 1 + 2e-5
     assert solved if side == 1e2 else solved or not result.success
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_equal_components_part_though_the_data_has_no_skew(seed):
+    def loss(w, y):
+        return 3 - jax.nn.logsumexp(-(((y - w[:2]) * jnp.exp(-w[2:])) ** 2) / 2 - w[2:])
+
+    rng = np.random.default_rng(seed)
+    half = 2 + rng.normal(size=500)
+    result = sls.minimize(loss, np.zeros(4), np.r_[half, -half] + 2)
+    assert result.success
+    np.testing.assert_allclose(np.sort(result.params[:2]), [0, 4], atol=0.2)
 
 
 def wide_well(w, rotation, depth, stiffness):
