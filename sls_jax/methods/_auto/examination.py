@@ -1,6 +1,7 @@
 """How the default method puts its point to the certificate."""
 
 import functools
+from typing import Any
 
 import jax
 
@@ -18,15 +19,15 @@ from sls_jax.methods._base import Iterate, Move
 
 
 def examined(
-    setting: Setting, now: Iterate, sample: Sample, room: jax.Array
+    setting: Setting, now: Iterate, sample: Sample, room: jax.Array, offset: Any = 0
 ) -> tuple[Iterate, Move]:
-    """`room` is in passes over the sample."""
+    """`room` is in passes over the sample, whose mean loss is `offset` below `now.value`."""
     (objective, shape, *_), xp, (x, value, search, memory) = setting, namespace(now.x), now
     (_, gradient, spread, _), course = memory.sampling.estimate, memory.course
 
     def evaluate(point: jax.Array) -> tuple[jax.Array, jax.Array]:
         found = sketch.sweep(objective, point, sample, shape.rows)
-        return found.value, found.gradient
+        return found.value + offset, found.gradient
 
     landscape, tolerance = Landscape.of(objective, sample, evaluate), setting.tolerance(now)
     felt, matrix = course.curvature.preconditioner.felt, certificate.uses_matrix(objective)

@@ -125,8 +125,10 @@ def _examined(
     objective, xp, sampling = setting.objective, namespace(now.x), now.memory.sampling
     found = setting.swept(now.x, Sample(sampling.chunks, sampling.chunks + many))
     estimate = Estimate.of(found)
-    chunks = xp.where(estimate.noiseless, 1, many)
-    sample, passes = Sample(sampling.chunks, sampling.chunks + chunks), (room - many) // chunks
+    chunks, spent = xp.where(estimate.noiseless, 1, many), many + estimate.noiseless
+    sample, passes = Sample(sampling.chunks, sampling.chunks + chunks), (room - spent) // chunks
+    # Draws whose gradients agree may still differ by a constant.
+    own = cond(estimate.noiseless, lambda: setting.swept(now.x, sample).value, lambda: found.value)
     now = changed(now, chunks=sampling.chunks + many, wanted=chunks)
     now = select(
         xp.isfinite(found.value),
@@ -136,7 +138,7 @@ def _examined(
     status, none = xp.int32(Status.RUNNING.code), xp.int32(0)
     after, made = cond(
         xp.isfinite(found.value) & (passes >= certificate.least_passes(objective)),
-        lambda: examined(setting, now, sample, passes),
+        lambda: examined(setting, now, sample, passes, found.value - own),
         lambda: (now, Move(xp.bool_(False), none, status, norm(found.gradient), none, none)),
     )
-    return after, made._replace(cost=made.cost + objective.examples(many))
+    return after, made._replace(cost=made.cost + objective.examples(spent))
