@@ -164,6 +164,8 @@ def certify(
     hidden = (down.halvings > 1) & (cancelled > CANCELLING * tolerance.resolution) & ~exact
     imprecise = blurred | agreed.bent | hidden
     confirmed = stationary & agreed.holds & down.searched & drift.searched
+    # A slope with no curvature of its own is no minimum, even if that has only underflowed.
+    confirmed &= ~((model.diagonal == 0) & (face.gradient != 0)).any()
     status = Status.first(
         (Status.NO_EFFECT, stationary & pointless & ~blurred),
         (Status.PRECISION, imprecise),

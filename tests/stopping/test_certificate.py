@@ -120,6 +120,17 @@ def test_equal_components_part_though_the_data_has_no_skew(seed):
     np.testing.assert_allclose(np.sort(result.params[:2]), [0, 4], atol=0.2)
 
 
+def test_a_slope_whose_curvature_underflows_is_no_minimum(recwarn):
+    def loss(w, t, y):
+        return jnp.sum((w[0] / w[1] * jnp.exp(-(((t - w[2]) / w[1]) ** 2) / 2) - y) ** 2)
+
+    t = np.linspace(400, 500, 35)
+    y = 0.37 * np.exp(-(((t - 451) / 4) ** 2) / 2)
+    for size in np.geomspace(3e16, 3e17, 5):
+        result = sls.minimize(loss, size * np.array([137, 1, 3.9]), args=(t, y), max_passes=300)
+        assert not result.success or result.value < 1e-6
+
+
 def wide_well(w, rotation, depth, stiffness):
     z = rotation @ w
     return depth * (z[0] ** 2 - 1) ** 2 + (stiffness * z[1:]) @ z[1:] + 1
