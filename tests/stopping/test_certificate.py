@@ -45,7 +45,7 @@ def test_a_faint_way_out_of_a_corner_does_not_hide_a_clear_one():
 
 def test_equal_components_part_along_a_valley_that_bends():
     def loss(w, y):
-        return 3 - jax.nn.logsumexp(-(((y - w[:2]) * jnp.exp(-w[2:])) ** 2) / 2 - w[2:])
+        return -jax.nn.logsumexp(-(((y - w[:2]) * jnp.exp(-w[2:])) ** 2) / 2 - w[2:])
 
     y = np.random.default_rng(0).normal(size=1000) + 5 * (np.arange(1000) % 2)
     result = sls.minimize(loss, np.zeros(4), y)
