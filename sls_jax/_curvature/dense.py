@@ -146,6 +146,7 @@ def solve(times: Times, at: Slope, room: Any, enough: Any) -> Newton:
         joint=joint,
         inert=inert,
         flat=directions * ~upwards[:, None],
+        flatness=0,
         inward=inward,
         stiff=directions * (upwards / xp.sqrt(curvatures))[:, None],
         drift=xp.where(idle, travel, 0) @ directions,

@@ -11,14 +11,12 @@ import jax
 import numpy as np
 
 from sls_jax._core.backend import cond, namespace, norm, once, select, while_loop
+from sls_jax._curvature.damped import SHARE, Damped, Linear
 from sls_jax._curvature.hessian import Times
-from sls_jax._curvature.newton import CANCELLING, Newton, Slope, arbitrary, outwards
+from sls_jax._curvature.newton import CANCELLING, Newton, Slope, arbitrary
 
 _START = 100  # eps of the loss that the first step costs. More would see a weaker saddle, but later
 _FAINT = 2e-5  # of the usual curvature: a negative one that must still show in the residual
-_FAR = 16  # times the error that is felt: the least that a drift costs by the diagonal alone
-
-Linear = Callable[[jax.Array], jax.Array]
 
 
 class Preconditioning(NamedTuple):
@@ -32,6 +30,7 @@ class Preconditioning(NamedTuple):
 class _Iteration(NamedTuple):
     step: jax.Array
     turn: jax.Array
+    unseen: jax.Array  # what the directions so far leave of the first step
     residual: jax.Array
     direction: jax.Array
     fit: jax.Array  # the residual's squared length in the preconditioner's norm
@@ -100,6 +99,7 @@ def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditionin
         after = _Iteration(
             step,
             now.turn + length * turn,
+            now.unseen - turn @ now.unseen / curvature * unit,
             xp.where(lifted, residual + (1 - eps**0.5) * held, residual),
             direction,
             xp.where(lifted, np.inf, fit),
@@ -116,11 +116,11 @@ def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditionin
 
     zeros, zero, idle = xp.zeros_like(x), xp.zeros((), x.dtype), (units == 0).all()
     never = zero + np.inf
-    first = start, turn, -gradient - image, zeros, never, zero, zero + 2 * eps, zeros, zeros, never
+    first = start, turn, start, -gradient - image, zeros, never, zero, zero + 2 * eps
     end = while_loop(
         lambda now: ~now.ended & (now.products < room - 1),
         iterated,
-        _Iteration(*first, spent + 1, idle & xp.isfinite(rows).all(), idle),
+        _Iteration(*first, zeros, zeros, never, spent + 1, idle & xp.isfinite(rows).all(), idle),
     )
 
     # A curvature that the damping hides may have yet flatter ones below it.
@@ -131,8 +131,14 @@ def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditionin
     lost = unresolved & (separate > CANCELLING * (joint + at.size))
     left = room - 1 - end.products
     spare = xp.where(end.solved, xp.minimum(left, end.products), 0)
-    drift, more = _drift(product, model.solve, at, units, xp.sqrt(enough * at.size), spare)
-    solved = end.solved & (more < left)
+    damped = Damped(lambda vector: at.free * product(vector), model.solve, units)
+    drift, more = damped.drift(x, at.origin, xp.sqrt(enough * at.size), spare)
+    usual = norm(units * start) / xp.sqrt(xp.sum(units > 0, dtype=x.dtype))
+    # Newton's step could take away so much of a curvature.
+    slight, spare = xp.fmin(xp.sqrt(enough / at.size), 1 / SHARE), end.solved * (left - more)
+    null, flatness, last = damped.flat_direction(end.unseen / usual, slight, spare)
+    doubted = end.lowest < SHARE * slight
+    solved = end.solved & (more + last < left)
     uncertainty = end.variances * xp.where(units > 0, noise / units, 0) ** 2
     gap = xp.maximum(gain(end.step, end.residual), abs(gradient @ end.step) / 2)
     # What is left of the arbitrary start should not move a parameter that nothing pulls on.
@@ -151,44 +157,14 @@ def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditionin
         uncertainty=uncertainty + xp.where(lost, at.size * (units * x) ** 2 / separate, 0),
         joint=joint,
         inert=inert,
-        flat=(end.lowest < 0) * end.flattest[None],
+        flat=xp.stack([doubted * end.flattest, null]),
+        flatness=flatness + xp.where(doubted & (end.lowest > 0), end.lowest, 0),
         inward=zeros,
         stiff=zeros[None],
         drift=drift,
-        products=end.products + needed + more,
+        products=end.products + needed + more + last,
+        iterate=damped.correction,
     )
-
-
-def _drift(
-    product: Linear, solve: Linear, at: Slope, units: jax.Array, felt: jax.Array, room: Any
-) -> tuple[jax.Array, jax.Array]:
-    """The part of the way from the origin that has next to no curvature, and the products taken.
-
-    It is μ(H + μ)⁻¹ times that way, up to an error that changes the loss by less than `felt`.
-    """
-    xp, damping = namespace(at.x), np.finfo(at.x.dtype).eps ** (2 / 3)
-
-    def unfinished(carry: tuple[Any, ...]) -> jax.Array:
-        error = norm(xp.where(units > 0, carry[1] / units, 0))
-        possible = (norm(units * carry[0]) + error) ** 2 > _FAR * felt
-        return (carry[-1] < room) & possible & (_FAR**2 * error**2 > felt)
-
-    def iterated(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        part, residual, direction, last_fit, products = carry
-        solved = xp.where(units > 0, solve(residual), 0)
-        fit = residual @ solved
-        direction = solved + fit / last_fit * direction
-        unit = direction / norm(units * direction)
-        image = at.free * product(unit) / damping + units * (units * unit)
-        length = (residual @ unit) / (unit @ image)
-        return part + length * unit, residual - length * image, direction, fit, products + 1
-
-    pull, never = units * (units * (at.x - at.origin)), xp.full((), np.inf, at.x.dtype)
-    start = 0 * at.x, pull, 0 * at.x, never, xp.int32(0)
-    part, *_, products = while_loop(unfinished, iterated, start)
-    part = (norm(units * part) ** 2 > felt) * part / norm(units * part)
-    travel = outwards(*((units * part) @ (units * point) for point in (at.x, at.origin)))
-    return xp.where(xp.isfinite(part).all(), travel * part, 0), products
 
 
 def _flatter(

@@ -1,5 +1,6 @@
 """What a solve of Newton's equations is given, and what it finds."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -45,10 +46,19 @@ class Newton(NamedTuple):
     joint: jax.Array  # xᵀHx, which is far below Σ Hᵢᵢxᵢ² if large parameters cancel
     inert: jax.Array  # the free parameters whose row of the Hessian is zero
     flat: jax.Array  # rows: directions with no positive curvature, with Σ Hᵢᵢvᵢ² = 1, or zero
+    flatness: Any  # the curvature that they may have all the same
     inward: jax.Array  # one of negative curvature that leads into the box, or zero
     stiff: jax.Array  # rows R, where RᵀR is H⁻¹ in the other directions, if that is known
     drift: jax.Array  # the part of the way from the origin that the model says has no effect
     products: jax.Array
+    iterate: Callable[..., tuple[jax.Array, jax.Array]] | None = None  # if `stiff` is not known
+
+    def correction(self, turn: jax.Array, radius: Any, room: Any) -> tuple[jax.Array, Any]:
+        """The step that would cause this `turn` of the gradient, and the products taken."""
+        if self.iterate is not None:
+            return self.iterate(turn, radius, room)
+        units = namespace(turn).sqrt(self.diagonal)
+        return shortened((self.stiff @ turn)[:, None] * self.stiff, units, radius), 0
 
     def flattened(self, rows: jax.Array) -> "Newton":
         """With these `rows` of `stiff` among the flat directions instead."""

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from sls_jax._core.backend import namespace, norm, while_loop
-from sls_jax._curvature.newton import arbitrary, outwards, shortened
+from sls_jax._curvature.newton import arbitrary, outwards
 from sls_jax._stopping.site import CLEAR, Site
 
 _ALONE = 2  # the row of the parameters that drift alone, after those that drift together
@@ -52,11 +52,13 @@ def way_down(site: Site, reach: jax.Array, wanted: jax.Array, room: Any) -> WayD
 
         # Round-off can pass for a fall of the loss, but not for a change of its slope too.
         falls = (-rise > visible) & (abs(turn @ step) > visible) & xp.isfinite(rise)
-        level = xp.maximum(abs(rise), abs(turn * step) @ model.inert) <= visible
+        expected = visible + 2 * model.flatness * norm(units * step) ** 2
+        level = xp.maximum(abs(rise), abs(turn * step) @ model.inert) <= expected
         radius, awake = xp.maximum(norm(units * step), xp.sqrt(site.size) / CLEAR), turn != 0
-        correction = shortened((model.stiff @ turn)[:, None] * model.stiff, units, radius)
+        spare = (~falls & ~level) * (room - last.passes - 1)
+        correction, products = model.correction(turn, radius, spare)
         corrects = (rise - correction @ turn / 2 < -visible) & (rise < last.rise / 2) & ~falls
-        queued = xp.where(rise > visible, _suggested(step, rise, turn, model.inert, drawing), 0)
+        queued = xp.where(rise > expected, _suggested(step, rise, turn, model.inert, drawing), 0)
         queued = xp.where(correcting, last.queued, queued)
         return WayDown(
             step=xp.where(model.inert & ~awake, 0, xp.where(corrects, step - correction, step)),
@@ -67,7 +69,7 @@ def way_down(site: Site, reach: jax.Array, wanted: jax.Array, room: Any) -> WayD
             halvings=last.halvings + (~corrects & ~queued.any()),
             rise=xp.where(corrects, rise, np.inf),
             queued=queued,
-            passes=last.passes + 1,
+            passes=last.passes + 1 + products,
         )
 
     def going(last: WayDown) -> jax.Array:
