@@ -89,10 +89,8 @@ def _mean_products(
         sums = lax.fori_loop(0, limits[2], lambda i, sums: sums.at[i].add(times(rows[i])), sums)
         return examples + present.sum(dtype=x.dtype), sums
 
-    empty, sample = (
-        (jnp.zeros((), x.dtype), jnp.zeros_like(rows)),
-        Sample(limits[0], limits[1], key),
-    )
+    empty = jnp.zeros((), x.dtype), jnp.zeros_like(rows)
+    sample = Sample(limits[0], limits[1], key)
     examples, sums = objective.total(objective.sweep(add, empty, sample))
     means = sums / jnp.maximum(examples, 1)
     if objective.terms.penalty is None:

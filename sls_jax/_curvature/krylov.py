@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from sls_jax._core.backend import cond, namespace, norm, once, select, while_loop
-from sls_jax._curvature.damped import SHARE, Damped, Linear
+from sls_jax._curvature.damped import ROUGH, Damped, Linear
 from sls_jax._curvature.hessian import Times
 from sls_jax._curvature.newton import CANCELLING, Newton, Slope, arbitrary
 
@@ -135,9 +135,9 @@ def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditionin
     drift, more = damped.drift(x, at.origin, xp.sqrt(enough * at.size), spare)
     usual = norm(units * start) / xp.sqrt(xp.sum(units > 0, dtype=x.dtype))
     # Newton's step could take away so much of a curvature.
-    slight, spare = xp.fmin(xp.sqrt(enough / at.size), 1 / SHARE), end.solved * (left - more)
+    slight, spare = xp.fmin(xp.sqrt(enough / at.size), ROUGH), end.solved * (left - more)
     null, flatness, last = damped.flat_direction(end.unseen / usual, slight, spare)
-    doubted = end.lowest < SHARE * slight
+    doubted = end.lowest < slight / ROUGH
     solved = end.solved & (more + last < left)
     uncertainty = end.variances * xp.where(units > 0, noise / units, 0) ** 2
     gap = xp.maximum(gain(end.step, end.residual), abs(gradient @ end.step) / 2)

@@ -53,18 +53,28 @@ class Newton(NamedTuple):
     products: jax.Array
     iterate: Callable[..., tuple[jax.Array, jax.Array]] | None = None  # if `stiff` is not known
 
+    @property
+    def units(self) -> jax.Array:
+        return namespace(self.diagonal).sqrt(self.diagonal)
+
+    @property
+    def lengths(self) -> jax.Array:
+        """Of the rows of `stiff`, in the units. The flattest direction has the longest."""
+        return norm(self.stiff * self.units[None])
+
     def correction(self, turn: jax.Array, radius: Any, room: Any) -> tuple[jax.Array, Any]:
-        """The step that would cause this `turn` of the gradient, and the products taken."""
-        if self.iterate is not None:
-            return self.iterate(turn, radius, room)
-        units = namespace(turn).sqrt(self.diagonal)
-        return shortened((self.stiff @ turn)[:, None] * self.stiff, units, radius), 0
+        """The step across the flat directions that would cause this `turn`, and its products."""
+        if self.iterate is None:
+            return shortened((self.stiff @ turn)[:, None] * self.stiff, self.units, radius), 0
+        for direction in self.flat:
+            turn = turn - direction @ turn * self.diagonal * direction
+        step, products = self.iterate(turn, radius, room)
+        return shortened(step[None], self.units, radius), products
 
     def flattened(self, rows: jax.Array) -> "Newton":
         """With these `rows` of `stiff` among the flat directions instead."""
-        xp, rows = namespace(self.stiff), rows[:, None]
-        directions = self.stiff / norm(self.stiff * xp.sqrt(self.diagonal)[None])[:, None]
-        return self._replace(flat=xp.where(rows, directions, self.flat), stiff=self.stiff * ~rows)
+        flat = namespace(rows).where(rows[:, None], self.stiff / self.lengths[:, None], self.flat)
+        return self._replace(flat=flat, stiff=self.stiff * ~rows[:, None])
 
 
 def shortened(parts: jax.Array, units: jax.Array, radius: Any) -> jax.Array:

@@ -105,10 +105,8 @@ class Curvature(NamedTuple):
 
     def preconditioning(self, shape: Shape, free: jax.Array) -> Preconditioning:
         """The model among the `free` parameters, for a Krylov solve."""
-        xp, model = (
-            namespace(free),
-            cond(free.all(), lambda: self, lambda: self._within(shape, free)),
-        )
+        xp = namespace(free)
+        model = cond(free.all(), lambda: self, lambda: self._within(shape, free))
         inner, one = model.preconditioner, xp.ones_like(self.stretch)
         scale = self._scale(shape, inner, one, xp.ones_like(inner.unit), free)
         scale = xp.where(scale > 0, scale, 1)

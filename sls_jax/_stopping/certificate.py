@@ -128,7 +128,7 @@ def certify(
         model = krylov.solve(times, slope, room - 3, enough, preconditioning(face.free))
 
     # No point is nearer than its rounding. One that tends to zero is held to that of its start.
-    units = xp.sqrt(model.diagonal) * face.free
+    units = model.units * face.free
     # That cannot cost more than the rounding of the decrease, however steep a pole becomes.
     least = xp.minimum(eps * units * abs(at.origin), xp.sqrt(eps * abs(tolerance.decrease)))
     costs = (eps * xp.hypot(units * at.x, least)) ** 2 + model.uncertainty

@@ -40,7 +40,7 @@ def way_down(site: Site, reach: jax.Array, wanted: jax.Array, room: Any) -> WayD
     """
     xp, x, model, face = namespace(site.at.x), site.at.x, site.model, site.face
     # Any real fall counts, however loose the tolerance, for it may go on.
-    units, visible = xp.sqrt(model.diagonal), site.round_off + site.slack
+    units, visible = model.units, site.round_off + site.slack
     inwards = xp.where(x <= face.lower, 1, xp.where(x >= face.upper, -1, 0)).astype(x.dtype)
 
     def tried(last: WayDown) -> WayDown:
@@ -116,7 +116,7 @@ def drifted(site: Site, wanted: jax.Array, room: Any) -> Drift:
     it rises both ways, or neither.
     """
     xp, at, part = namespace(site.at.x), site.at, site.model.drift
-    units, clear = xp.sqrt(site.model.diagonal), xp.sqrt(site.visible * site.size)
+    units, clear = site.model.units, xp.sqrt(site.visible * site.size)
     travel, out = at.x - at.origin, site.face.free * outwards(at.x, at.origin)
     part = (norm(units * part) ** 2 > clear) * part
     # Flat directions are found only roughly. If one rises, try the whole way of those it holds.

@@ -120,6 +120,43 @@ def test_equal_components_part_though_the_data_has_no_skew(seed):
     np.testing.assert_allclose(np.sort(result.params[:2]), [0, 4], atol=0.2)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("mirrored", [False, True])
+def test_equal_components_part_among_many_other_parameters(dtype, mirrored, request):
+    def loss(w, row):
+        z = (row[0] - row[1] @ w[4:] - w[:2]) * jnp.exp(-w[2:4])
+        return 3 - jax.nn.logsumexp(-(z**2) / 2 - w[2:4])
+
+    if dtype == np.float64:
+        request.getfixturevalue("x64")
+    noise, *columns = np.random.default_rng(1).normal(size=(31, 2, 1000)).astype(dtype)
+    if mirrored:  # so that no curvature is negative
+        noise, columns = noise[[0, 0]] * [[1], [-1]], np.array(columns)[:, [0, 0]]
+    data = dtype(noise + [[4], [0]]).ravel(), np.reshape(columns, (30, -1)).T
+    result = sls.minimize(loss, np.zeros(34, dtype), data)
+    assert result.success
+    np.testing.assert_allclose(np.sort(result.params[:2]), [0, 4], atol=0.2)
+
+
+@pytest.mark.parametrize("shape", [(1, 0, 0), (0, -1, 0), (0, -0.5, 1)], ids=str)
+def test_a_fall_of_higher_order_is_found_among_too_many_parameters_for_the_matrix(shape):
+    def loss(w, cubic, quartic, bend):
+        along, across = w.sum() / len(w) ** 0.5, w - w.mean()
+        side = across - bend * along**2 * np.resize([1, -1], len(w)) / len(w) ** 0.5
+        return cubic * along**3 + quartic * along**4 + along**6 + side @ side + 1
+
+    result = sls.minimize(loss, np.zeros(1100), args=tuple(map(float, shape)))
+    assert result.success and result.value < 0.99
+
+
+def test_a_loose_tolerance_is_not_met_by_the_way_down_to_a_valleys_floor():
+    def loss(w):
+        return 100 * (w[1] - w[0] ** 2) ** 2 + 1e-2 * (1 - w[0]) ** 2 + 1
+
+    result = sls.minimize(loss, np.random.default_rng(3).uniform(-3, 3, 2), tol=1e-2)
+    assert result.success and result.value - 1 <= 1e-2
+
+
 def test_a_slope_whose_curvature_underflows_is_no_minimum(recwarn):
     def loss(w, t, y):
         return jnp.sum((w[0] / w[1] * jnp.exp(-(((t - w[2]) / w[1]) ** 2) / 2) - y) ** 2)
