@@ -45,7 +45,7 @@ def metrics(state: PyTree, prefix: str = "", *, each_rate: bool = False) -> dict
         for name, array in arrays.items():
             for index in np.ndindex(jnp.shape(array)):
                 entry, key = array[index], "/".join([start + name, *map(str, index)])
-                flat[key] = jnp.asarray(entry, float) if _is_traced(entry) else float(entry)
+                flat[key] = jnp.asarray(entry, float) if trees.is_traced(entry) else float(entry)
     return flat
 
 
@@ -63,13 +63,10 @@ def by_search(state: PyTree, each_rate: bool = False) -> list[dict[str, Any]]:
     return [_of_optimizer(found, each_rate) for found in trees.find(state, _OPTIMIZERS)]
 
 
-def _is_traced(array: Any) -> bool:
-    return isinstance(array, jax.core.Tracer)
-
-
 def _arrays(tree: PyTree) -> list[Any]:
     """Without flax nnx's boxes, and on the host unless they are traced."""
-    return [x if _is_traced(x) else np.asarray(x) for x in jax.device_get(jax.tree.leaves(tree))]
+    leaves = jax.device_get(jax.tree.leaves(tree))
+    return [leaf if trees.is_traced(leaf) else np.asarray(leaf) for leaf in leaves]
 
 
 def _of_search(search: LinesearchState) -> dict[str, Any]:
@@ -84,7 +81,7 @@ def _of_optimizer(state: Any, each_rate: bool) -> dict[str, Any]:
     if isinstance(state, AccumulatingLinesearchState):
         return found | {"batches_wanted": _arrays(state.batches_wanted)[0]}
     (rates,) = _arrays(state.pace.rates)
-    xp = jnp if _is_traced(rates) else np
+    xp = jnp if trees.is_traced(rates) else np
     counted = (rates > 0) | ~xp.any(rates > 0, axis=-1, keepdims=True)
     found["rate"] = xp.nanmedian(xp.where(counted, rates, np.nan), axis=-1)
     if each_rate:

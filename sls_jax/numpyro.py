@@ -85,7 +85,7 @@ def fit(model: Callable, guide: Callable, /, *args: Any, **kwargs: Any) -> Resul
         return elbo.loss(key, svi.constrain_fn(params), model, guide, *args, **kwargs)
 
     method = _Variational(widths=_widths(svi, start, args, kwargs))
-    result = minimize.fit(negative_elbo, start, jax.random.split, (), method, **options)
+    result = minimize.quietly(negative_elbo, start, jax.random.split, (), method, **options)
     if not result.success:
         warnings.warn(f'fit ended as "{result.status}". {result.advice}', stacklevel=2)
     return dataclasses.replace(result, params=svi.constrain_fn(result.params))

@@ -83,10 +83,8 @@ class _LinearModel(BaseEstimator):
 
     def _resumes(self, columns: int, scores: int) -> bool:
         """Whether to start from the last fit."""
-        return self.warm_start and np.atleast_2d(getattr(self, "coef_", ())).shape == (
-            scores,
-            columns,
-        )
+        shape = np.atleast_2d(getattr(self, "coef_", ())).shape
+        return self.warm_start and shape == (scores, columns)
 
     def _warn_unless_converged(self, cause: str | None = None) -> None:
         if cause or not self.result_.success:

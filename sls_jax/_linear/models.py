@@ -16,7 +16,7 @@ from sls_jax._linear.features import without_empty_columns
 from sls_jax._linear.wide import LEAST_WIDTH, WideAuto
 from sls_jax._objective import precision
 from sls_jax._objective.sparse_rows import standard_size
-from sls_jax._solve.minimize import fit as minimize_quietly
+from sls_jax._solve import minimize
 from sls_jax._solve.plan import check_limits
 
 ScoreLoss = Callable[[jax.Array, jax.Array], jax.Array]
@@ -130,7 +130,7 @@ class _Model:
             return np.concatenate([array, np.full((width - len(w), *w.shape[1:]), fill)])
 
         # Spare parameters get a penalty, or they would be reported as having no effect.
-        result = minimize_quietly(
+        result = minimize.quietly(
             functools.partial(_row_loss, self.loss),
             {"coef": grown(w), "intercept": b},
             (x - self.centre if centre is None else x, self.y),

@@ -13,9 +13,7 @@ MAX_SAMPLE = 2**28  # so that the evaluations of one step can be counted in int3
 _TURNS = 6  # with four, the rows of a group are measurably alike
 _LEAST_GRADIENTS = 8  # in a pass, to show their spread
 _CHEAP_ENTRIES = 2**20  # of all the gradients in a pass: about ten milliseconds
-_WORK_PER_ENTRY = (
-    24  # a gradient's entry is also sketched and factorised, and costs about this much
-)
+_WORK_PER_ENTRY = 24  # a gradient's entry is also sketched and factorised, and costs this much
 
 
 @dataclasses.dataclass(frozen=True)

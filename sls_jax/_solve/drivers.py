@@ -121,7 +121,7 @@ def _block(
     def record(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         now, count, reals, integers = carry
         now, tried = plan.move(objective, now, limits, make)
-        now = placement.split_vectors(now, layout.size, layout.sharding)
+        now = plan.split(now)
         numbers, counts = entry(now)
         return now, count + tried, reals.at[count].set(numbers), integers.at[count].set(counts)
 

@@ -1,12 +1,14 @@
 """`minimize`: the loop around a method's trials, with callback, checkpoint and warnings."""
 
 import contextlib
+import functools
+import inspect
 import os
 import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec
 
 import jax
 import numpy as np
@@ -35,8 +37,21 @@ _NOTES = (  # in the order of `Findings`
     "The loss did not depend on {} at any point of the run. Look for a column of zeros, a start "
     "on a plateau, or a loss that was written for a batch and is constant on one example.",
 )
+_Arguments = ParamSpec("_Arguments")
 
 
+def _with_warnings(fit: Callable[_Arguments, Result]) -> Callable[_Arguments, Result]:
+    @functools.wraps(fit)
+    def warning(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Result:
+        result = fit(*args, **kwargs)
+        if result.notes or result.status in _SURPRISING:
+            warnings.warn(f'minimize ended as "{result.status}". {result.advice}', stacklevel=2)
+        return result
+
+    return warning
+
+
+@_with_warnings
 def minimize(
     loss: Loss,
     params: PyTree,
@@ -95,32 +110,6 @@ def minimize(
         >>> print(result.status, np.round(result.params.tolist(), 3))
         converged [3. 1.]
     """
-    result = fit(**locals())
-    if result.notes or result.status in _SURPRISING:
-        warnings.warn(f'minimize ended as "{result.status}". {result.advice}', stacklevel=2)
-    return result
-
-
-def fit(
-    loss: Loss,
-    params: PyTree,
-    data: Any,
-    args: tuple[Any, ...] = (),
-    method: str | Method = "auto",
-    *,
-    max_passes: float | None = None,
-    max_samples: float | None = None,
-    tol: float | None = None,
-    key: jax.Array | int | None = None,
-    progress: bool | None = None,
-    callback: Callable[[SolverState], Any] | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    bounds: tuple[PyTree, PyTree] | None = None,
-    l1: PyTree = None,
-    penalty: Loss | None = None,
-    weights: Any = None,
-) -> Result:
-    """`minimize`, for callers that report the outcome in their own way."""
     method, params = resolve(method), (given := user_data.as_numpy(params))
     check_limits(max_passes, max_samples, tol)
     loss, data, args = prepared(loss, data, args, max_samples)
@@ -138,7 +127,8 @@ def fit(
         source, _table = plan.open(data, np.asarray(seed_of(key)))
         _require_concrete((source, args))  # under jit, or if a function closes over a tracer
         driver = driver_for(plan, Inputs(source, args, constraints))
-        run = Run.of(plan, driver.start(params), max_passes, max_samples, tol)
+        first = driver.start(params)
+        run = Run(first, plan.limits(first, max_passes, max_samples, tol))
         saver = None if checkpoint is None else Checkpoint(Path(checkpoint), driver, data, run)
         run = run if saver is None else saver.resume(run)
 
@@ -170,6 +160,9 @@ def fit(
     ):
         raise ValueError(f"The start is not finite. {result.advice}")
     return result
+
+
+quietly = inspect.unwrap(minimize)  # for callers that report the outcome in their own way
 
 
 def _require_concrete(tree: PyTree) -> None:

@@ -146,6 +146,10 @@ class Plan:
         iterate = self.method._rebuilt(objective, stored.iterate, stored.sizes[0])
         return stored.replace(iterate=iterate, memory_tag=self.method._memory_tag)
 
+    def split(self, now: Progress) -> Progress:
+        """With its vectors sharded as the parameters are."""
+        return placement.split_vectors(now, self.layout.size, self.layout.sharding)
+
     def move(
         self, objective: Objective, now: Progress, limits: Limits, make: Any = None
     ) -> tuple[Progress, jax.Array]:

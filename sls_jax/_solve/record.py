@@ -8,7 +8,7 @@ from sls_jax._core.backend import namespace
 from sls_jax._core.result import OUTCOMES, History, Result, Status
 from sls_jax._core.transition import LinesearchState
 from sls_jax._core.types import PyTree
-from sls_jax._solve.plan import Limits, Plan
+from sls_jax._solve.plan import Limits
 from sls_jax._solve.state import Progress
 
 # The columns of the log. Checkpoints store it, so new ones go last.
@@ -34,10 +34,6 @@ class Run(NamedTuple):
     progress: Progress
     limits: Limits
     log: tuple[np.ndarray, ...] = ()  # one row a trial, in pieces
-
-    @classmethod
-    def of(cls, plan: Plan, start: Progress, *limits: float | None) -> "Run":
-        return cls(start, plan.limits(start, *limits))
 
     @property
     def samples(self) -> int:

@@ -88,11 +88,11 @@ def solver(
 
 
 def start(plan: Plan, inputs: Inputs, params: PyTree) -> Progress:
-    return plan.start(plan.objective(inputs), params)
+    return plan.split(plan.start(plan.objective(inputs), params))
 
 
 def rebuilt(plan: Plan, inputs: Inputs, stored: Progress) -> Progress:
-    return plan.rebuilt(plan.objective(inputs), stored)
+    return plan.split(plan.rebuilt(plan.objective(inputs), stored))
 
 
 def _without_data(inputs: Inputs) -> Inputs:

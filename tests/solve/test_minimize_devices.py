@@ -99,6 +99,18 @@ def test_sharded_parameters_and_data_under_a_set_mesh(kind, tmp_path):
     assert shards[-1][1] <= (COLUMNS + 8) / 4
 
 
+def test_the_first_state_is_sharded_as_later_ones_are(monkeypatch):
+    """Or each device would hold all of it, and the trials would compile twice."""
+
+    def stop(_, run, trials):
+        raise RuntimeError(run.progress.iterate.memory.course.curvature.pairs.steps.sharding.spec)
+
+    monkeypatch.setattr("sls_jax._solve.drivers.CompiledDriver.extend", stop)
+    start = jax.device_put(START, NamedSharding(mesh_of(AxisType.Auto), P("data")))
+    with pytest.raises(RuntimeError, match="None, 'data'"):
+        sls.minimize(logistic, start, DATA)
+
+
 def test_host_data_under_a_set_mesh():
     with jax.set_mesh(mesh_of(AxisType.Explicit)):
         assert sls.minimize(logistic, START, DATA).success

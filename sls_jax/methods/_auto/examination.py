@@ -47,14 +47,8 @@ def examined(
     # double the time to compile.
     failed = (status != Status.RUNNING.code) & (status != Status.CONVERGED.code)
     spare = xp.minimum(room - passes - 1, _newton.STEPS * certificate.least_passes(objective))
-    if (
-        objective.on_host
-        and objective.finite
-        and matrix
-        and failed
-        and not memory.retried
-        and spare > 0
-    ):
+    possible = objective.on_host and objective.finite and matrix and not memory.retried
+    if possible and failed and spare > 0:
         other = _newton.descend(landscape, memory.sampling.origin.x, setting.tol, spare)
         after = after._replace(memory=after.memory._replace(retried=failed))
         passes += other.passes

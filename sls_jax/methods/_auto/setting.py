@@ -25,9 +25,7 @@ class Setting(NamedTuple):
     tol: jax.Array
     accuracy: float  # the test's standard error, in units of δ²
     absolute: bool = False  # whether a stream's `tol` is in the units of the loss
-    widths: np.ndarray | None = (
-        None  # the entries that set the width of a draw, on a scale like log's
-    )
+    widths: np.ndarray | None = None  # the entries that set a draw's width, on a scale like log's
 
     def tolerance(self, now: Iterate) -> Tolerance:
         xp, estimate = namespace(now.x), now.memory.sampling.estimate
@@ -68,11 +66,8 @@ def _scale_in_noise(now: Iterate) -> jax.Array:
 
     A constant in the loss must not loosen the tolerance, nor a start at the optimum make it zero.
     """
-    xp, known, (error, measured, *_) = (
-        namespace(now.x),
-        now.memory.sampling.estimate,
-        now.memory.drawing,
-    )
+    xp, known = namespace(now.x), now.memory.sampling.estimate
+    error, measured, *_ = now.memory.drawing
     sizes = xp.stack([abs(now.value), now.memory.decrease])
     noise = xp.stack([known.value_spread / xp.sqrt(known.examples), 2 * error / known.examples])
     sizes = xp.where(sizes > 3 * noise, sizes, xp.maximum(sizes, error / len(now.x) / _LEEWAY))
