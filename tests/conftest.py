@@ -1,8 +1,6 @@
 import collections
 import gc
 import os
-import shutil
-import tempfile
 from pathlib import Path
 
 import jax
@@ -12,25 +10,14 @@ import pytest
 os.environ.setdefault(
     "XLA_FLAGS",
     "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
-    + " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11)),
+    " --xla_disable_hlo_passes=simplify-while-loops,while-loop-invariant-code-motion"
+    + " --xla_cpu_use_fusion_emitters=false"
+    * (jax.__version_info__ < (0, 11)),
 )
 jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 # Tracing makes millions of objects that live long, and the collector would visit them all often.
 gc.set_threshold(100_000)
-
-
-def pytest_configure(config):
-    """Workers and subprocesses inherit one compilation cache, which is empty at every run."""
-    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
-        return
-    folder = tempfile.mkdtemp(prefix="sls-jax-tests-")
-    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
-    for name, value in (
-        ("jax_compilation_cache_dir", folder),
-        ("jax_persistent_cache_min_compile_time_secs", 0.0),
-    ):
-        os.environ[name.upper()] = str(value)
-        jax.config.update(name, value)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -24,8 +24,9 @@ def run(source, folder, **options):
     if source == "memory map":
         np.save(folder / "x.npy", x)
         x = np.load(folder / "x.npy", mmap_mode="r")
-    data = regression_stream if source == "stream" else (x, y)
-    return sls.minimize(squared_error, np.zeros(3), data, **options)
+    if source == "stream":
+        return sls.minimize(squared_error, np.zeros(3), regression_stream, tol=1e-2, **options)
+    return sls.minimize(squared_error, np.zeros(3), (x, y), **options)
 
 
 def assert_identical(result, expected):
