@@ -63,7 +63,9 @@ def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditionin
     units = xp.where(rows > 0, units, 0)
     separate, noise = norm(units * x) ** 2, at.noise(units**2)
     size = at.size + eps * separate
-    length = xp.sqrt(_START * eps * xp.where(size > 0, size, 1)) / xp.sqrt(abs(start) @ abs(image))
+    # The residual must fall to a share of this step's, which leaves no gain of `enough` unseen.
+    cost = xp.maximum(_START * eps * xp.where(size > 0, size, 1), enough)
+    length = xp.sqrt(cost) / xp.sqrt(abs(start) @ abs(image))
     start, image = (xp.where(units > 0, length * vector, 0) for vector in (start, image))
     turn *= length
     floor = eps * xp.hypot(at.spread, gradient) + min(eps**0.5, _FAINT) * abs(image)
@@ -133,11 +135,8 @@ def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditionin
     spare = xp.where(end.solved, xp.minimum(left, end.products), 0)
     damped = Damped(lambda vector: at.free * product(vector), model.solve, units)
     drift, more = damped.drift(x, at.origin, xp.sqrt(enough * at.size), spare)
-    usual = norm(units * start) / xp.sqrt(xp.sum(units > 0, dtype=x.dtype))
-    # Newton's step could take away so much of a curvature.
     slight, spare = xp.fmin(xp.sqrt(enough / at.size), ROUGH), end.solved * (left - more)
-    null, flatness, last = damped.flat_direction(end.unseen / usual, slight, spare)
-    doubted = end.lowest < slight / ROUGH
+    flat, flatness, last = _flat(damped, end, start, slight, spare)
     solved = end.solved & (more + last < left)
     uncertainty = end.variances * xp.where(units > 0, noise / units, 0) ** 2
     gap = xp.maximum(gain(end.step, end.residual), abs(gradient @ end.step) / 2)
@@ -157,14 +156,30 @@ def solve(times: Times, at: Slope, room: Any, enough: Any, model: Preconditionin
         uncertainty=uncertainty + xp.where(lost, at.size * (units * x) ** 2 / separate, 0),
         joint=joint,
         inert=inert,
-        flat=xp.stack([doubted * end.flattest, null]),
-        flatness=flatness + xp.where(doubted & (end.lowest > 0), end.lowest, 0),
+        flat=flat,
+        flatness=flatness,
         inward=zeros,
         stiff=zeros[None],
         drift=drift,
         products=end.products + needed + more + last,
         iterate=damped.correction,
     )
+
+
+def _flat(
+    damped: Damped, end: _Iteration, start: jax.Array, slight: jax.Array, room: Any
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The flattest directions that the solve saw and missed, their curvature, and the products.
+
+    Newton's step could take a `slight` curvature away. A direction with more gets less weight.
+    """
+    xp, units = namespace(start), damped.units
+    usual = norm(units * start) / xp.sqrt(xp.sum(units > 0, dtype=start.dtype))
+    missed, curvature, products = damped.flat_direction(end.unseen / usual, slight, room)
+    rows, curvatures = xp.stack([end.flattest, missed]), xp.stack([end.lowest, curvature])
+    weights = (rows.any(1) & (curvatures < slight / ROUGH)) * slight / xp.fmax(curvatures, slight)
+    mean = xp.where(weights * curvatures > 0, weights * curvatures, 0).sum() / weights.sum()
+    return xp.sqrt(weights)[:, None] * rows, xp.nan_to_num(mean), products
 
 
 def _flatter(

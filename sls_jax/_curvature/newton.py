@@ -45,7 +45,7 @@ class Newton(NamedTuple):
     uncertainty: jax.Array  # what each gradient entry's round-off could add to `gap`
     joint: jax.Array  # xᵀHx, which is far below Σ Hᵢᵢxᵢ² if large parameters cancel
     inert: jax.Array  # the free parameters whose row of the Hessian is zero
-    flat: jax.Array  # rows: directions with no positive curvature, with Σ Hᵢᵢvᵢ² = 1, or zero
+    flat: jax.Array  # rows: directions with next to no curvature or less, with Σ Hᵢᵢvᵢ² ≤ 1
     flatness: Any  # the curvature that they may have all the same
     inward: jax.Array  # one of negative curvature that leads into the box, or zero
     stiff: jax.Array  # rows R, where RᵀR is H⁻¹ in the other directions, if that is known
@@ -67,7 +67,8 @@ class Newton(NamedTuple):
         if self.iterate is None:
             return shortened((self.stiff @ turn)[:, None] * self.stiff, self.units, radius), 0
         for direction in self.flat:
-            turn = turn - direction @ turn * self.diagonal * direction
+            unit = namespace(turn).nan_to_num(direction / norm(self.units * direction))
+            turn = turn - unit @ turn * self.diagonal * unit
         step, products = self.iterate(turn, radius, room)
         return shortened(step[None], self.units, radius), products
 

@@ -39,8 +39,8 @@ def excess(weights, x, y):
     return mean_error(weights, x, y) / mean_error(least_squares(plain, y), plain, y) - 1
 
 
-def with_offset(columns, centre, scale, rows=3000):
-    x, y = regression(rows, columns)
+def with_offset(columns, centre, scale):
+    x, y = regression(3000, columns)
     x[:, 0], x[:, -1] = centre + scale * x[:, 0], 1
     return x, y
 
@@ -248,8 +248,7 @@ def test_a_constant_loss_is_no_success_but_a_start_with_no_residual_is():
 def test_the_pure_pair_reaches_the_same_verdicts():
     init, step = sls.solver(squared_error, max_passes=500)
     statuses = []
-    # As many rows as in `test_delta_sizes_the_test`, which has compiled the same step.
-    for data in (with_offset(5, 2020, 4, 60_000), with_offset(5, 1.7e9, 2e3, 60_000)):
+    for data in (with_offset(5, 2020, 4), with_offset(5, 1.7e9, 2e3)):
         state = init(np.zeros(5), data)
         assert state.status is sls.Status.RUNNING
         while not state.done:
