@@ -24,14 +24,14 @@ TABLES = {
     "matrix": (WORKLOADS, ["Muon", BOTH[1]]),
     "varied": (OTHERS, VARIANTS),
     "varied-chosen": (CHOSEN_ON, VARIANTS),
-    "untuned": (WORKLOADS, list(UNTUNED)),
-    "held-out": (HELD_OUT, BOTH),
+    "untuned": (WORKLOADS, list(UNTUNED)),  # Prodigy, schedule-free AdamW, MoMo, backtracking
+    "held-out": (HELD_OUT, BOTH),  # a network with BatchNorm, and a larger transformer
     "fine-tuning": (PRETRAINED, BOTH[:1]),
-    "vae": (["fashion_vae"], BOTH),
+    "vae": (["fashion_vae"], BOTH),  # in these two, the loss rises while training goes well
     "dqn": (["cartpole_dqn"], BOTH),
-    "abuse": (WORKLOADS, BOTH[:1]),
+    "abuse": (WORKLOADS, BOTH[:1]),  # a scaled or drifting loss, a wrong first α, NaN batches
     "cost": (["shakespeare"], BOTH),
-    "time": (WORKLOADS, BOTH[1:]),
+    "time": (WORKLOADS, BOTH[1:]),  # to reach tuned Adam's loss
     "accumulation": ([], []),
 }
 
