@@ -3,6 +3,7 @@
 `minimize` runs its controller on NumPy, which has nothing to compile. `solver` traces it.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.scipy.linalg import solve_triangular
 from scipy.linalg import blas
 
 Output = TypeVar("Output")
@@ -87,10 +89,25 @@ def padded(array: Any, shape: tuple[int, ...]) -> Any:
     return namespace(array).pad(array, widths)
 
 
+def _factorised(lapack: Callable[..., Output], *arrays: jax.Array) -> Output:
+    """On a CPU, `vmap` takes the matrices one at a time.
+
+    There a batch waits for threads of XLA's own pool, so two batches at once can hang for good.
+    """
+    one_at_a_time = jax.custom_batching.sequential_vmap(lapack)
+    return lax.platform_dependent(*arrays, cpu=one_at_a_time, default=lapack)
+
+
+def eigh(matrix: Any) -> tuple[Any, Any]:
+    if namespace(matrix) is jnp:
+        return _factorised(jnp.linalg.eigh, matrix)
+    return np.linalg.eigh(matrix)
+
+
 def cholesky(matrix: Any) -> Any:
     """The lower factor, or NaN if there is none."""
     if namespace(matrix) is jnp:
-        return lax.linalg.cholesky(matrix, symmetrize_input=False)
+        return _factorised(functools.partial(lax.linalg.cholesky, symmetrize_input=False), matrix)
     try:
         return np.linalg.cholesky(matrix)
     except np.linalg.LinAlgError:
@@ -100,7 +117,8 @@ def cholesky(matrix: Any) -> Any:
 def solve_lower(factor: Any, vector: Any, transposed: bool = False) -> Any:
     """L⁻¹v or L⁻ᵀv. On the host, only as much of L is used as `vector` is long."""
     if namespace(factor, vector) is jnp:
-        return jax.scipy.linalg.solve_triangular(factor, vector, int(transposed), lower=True)
+        lapack = functools.partial(solve_triangular, trans=int(transposed), lower=True)
+        return _factorised(lapack, factor, vector)
     if vector.ndim == 2:
         return blas.get_blas_funcs("trsm", [factor])(1, factor, vector, lower=1, trans_a=transposed)
     solve = blas.get_blas_funcs("trsv", [factor])

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from sls_jax._core.backend import namespace, norm, select, while_loop, with_row
+from sls_jax._core.backend import eigh, namespace, norm, select, while_loop, with_row
 from sls_jax._curvature.box import confined, lowest_inwards
 from sls_jax._curvature.hessian import Times
 from sls_jax._curvature.newton import CANCELLING, Newton, Slope, outwards
@@ -43,7 +43,7 @@ def spectrum(times: Times, free: jax.Array, dtype: Any, room: Any) -> Spectrum:
     # Only at a saddle can an entry outweigh the diagonal.
     units = units * xp.sqrt(xp.where(active, abs(matrix / units[None]).max(1) / units, 1))
     scaled = matrix / units[None] / units[:, None] + identity * ~active[None]
-    curvatures, vectors = xp.linalg.eigh(scaled)
+    curvatures, vectors = eigh(scaled)
     directions = vectors.T * (active / units)[None]
 
     # Eigenvalues are good only to eps times the largest. But along a flat direction the large
@@ -65,7 +65,7 @@ def spectrum(times: Times, free: jax.Array, dtype: Any, room: Any) -> Spectrum:
         noise = _SIGNIFICANT * abs(block - xp.diag(first * curvatures)).max()
         # A rising diagonal keeps the other directions last, and as they are.
         rising = (norm(block.ravel()) + least) * xp.linspace(2, 3, size, dtype=dtype)
-        refined, vectors = xp.linalg.eigh((block + block.T) / 2 + xp.diag(~first * rising))
+        refined, vectors = eigh((block + block.T) / 2 + xp.diag(~first * rising))
         after = found._replace(
             curvatures=xp.where(first, refined, curvatures),
             directions=vectors.T @ (directions - shares @ directions),

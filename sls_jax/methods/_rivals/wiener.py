@@ -9,9 +9,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import ndtr
 
+from sls_jax._core.backend import cholesky, solve_lower
 from sls_jax._core.transition import FLOOR, round_off
 
 _OFFSET = 10.0  # the process starts so far before t = 0, which makes its prior there vague
@@ -47,7 +47,7 @@ class Posterior(NamedTuple):
         jitter = 2 * round_off(jnp.diag(gram))  # for each of the two factors
         gram += jnp.diag(jnp.where(rows, jnp.tile(noise, len(times)) + jitter, 1))
         identity = jnp.eye(len(gram), dtype=gram.dtype)
-        whitener = solve_triangular(jnp.linalg.cholesky(gram), identity, lower=True)
+        whitener = solve_lower(cholesky(gram), identity)
         residual = jnp.where(rows, (states - _carry(times) @ mean).ravel(), 0)
         return cls(mean, covariance, times, seen, whitener, whitener @ residual)
 
