@@ -31,7 +31,11 @@ def _with_our_momentum(preconditioner, steps, rate):
 def _unmeasured(steps, _):
     """Progress and noise have no say: the rate is a fixed multiple of α, and a typical one."""
     opt = sls.adam_linesearch(steps)
-    return opt._replace(update=mock.patch.object(progress, "_GAIN_RANGE", (8.0, 8.0))(opt.update))
+
+    def fixed(state, *_):
+        return state._replace(gain=jnp.full_like(state.gain, 8))
+
+    return opt._replace(update=mock.patch.object(progress, "steered", fixed)(opt.update))
 
 
 def _misled(steps, factor):

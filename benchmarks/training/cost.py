@@ -1,69 +1,135 @@
-"""Time and memory of a step against Adam's, and the time to reach tuned Adam's loss."""
+"""Time and memory against Adam's: of a step, of the first call, and to reach tuned Adam's loss."""
 
-import functools
+import math
+import statistics
 import time
 
 import jax
+import numpy as np
 import optax
 
+import sls_jax as sls
+from benchmarks.processes import in_new_process
 from benchmarks.training.contenders import CONTENDERS, FIRST_ALPHA, TUNED
-from benchmarks.training.loop import take_step
-from benchmarks.training.quality import print_header, print_row
+from benchmarks.training.quality import configured, median_loss, print_header, print_row
 
-FRACTIONS = 0.25, 0.5, 1.0
+AGES = 64, 1024  # trials are closer at the start
+SHARES = 1 / 8, 1 / 4, 1 / 2, 1, 2  # of tuned Adam's steps
+TURNS = 8
 
 
-def measure(workload, names, untimed: int, block: int, blocks: int) -> dict[str, tuple]:
-    """For each optimizer: seconds a step, and bytes of its state and of the whole step."""
-    data, steps, carries, sizes = jax.device_put(workload.train), {}, {}, {}
-    batch = jax.jit(lambda data, index: workload.batch(data, jax.random.key(index), 0.5))
+def _optimizer(workload, name, steps):
+    return CONTENDERS[name].build(steps, workload.first_rate if name in TUNED else FIRST_ALPHA)
 
-    def step(optimizer, carry, batch):
-        return take_step(optimizer, lambda params: workload.loss(params, batch), *carry)
 
-    for name in names:
-        setting = workload.first_rate if name in TUNED else FIRST_ALPHA
-        optimizer = CONTENDERS[name].build(workload.steps, setting)
+class Run:
+    """A loop in Python around a compiled step that donates its state."""
+
+    def __init__(self, workload, optimizer, steps):
         params = jax.tree.map(jax.numpy.array, workload.init(jax.random.key(0)))
-        carries[name] = params, optimizer.init(params)
-        jitted = jax.jit(functools.partial(step, optimizer), donate_argnums=0)
-        steps[name] = jitted.lower(carries[name], batch(data, 0)).compile()
-        memory = steps[name].memory_analysis()
-        copies = optax.tree.size(carries[name][1]) / optax.tree.size(params)
-        sizes[name] = copies, memory.argument_size_in_bytes + memory.temp_size_in_bytes
+        data, keys = jax.device_put(workload.train), jax.random.split(jax.random.key(1), 64)
+        self.batches = [workload.batch(data, key, 0.5) for key in keys]
+        self.carry = jax.tree.map(jax.numpy.array, (params, optimizer.init(params)))
+        step = jax.jit(sls.make_step(workload.loss, optimizer), donate_argnums=(0, 1))
+        self.step, self.steps = step.lower(*self.carry, self.batches[0]).compile(), steps
 
-    seconds = dict.fromkeys(names, 0.0)
-    # The optimizers take turns, so that a change in the machine's speed touches all alike.
-    for turn, length in enumerate([untimed] + [block] * blocks):
-        batches = jax.block_until_ready([batch(data, 1000 * turn + i) for i in range(length)])
-        for name in names:
-            start = time.perf_counter()
-            for one in batches:
-                carries[name] = steps[name](carries[name], one)
-            jax.block_until_ready(carries[name])
-            seconds[name] += (time.perf_counter() - start) * (turn > 0)
-    return {name: (seconds[name] / (block * blocks), *sizes[name]) for name in names}
+    def age_to(self, age):
+        """Set the counters that decide whether a step has a trial, or turns SOAP's bases."""
+        params, state = self.carry
+        for counter in "num_steps", "num_updates":
+            if optax.tree.get(state, counter) is not None:
+                state = optax.tree.set(state, **{counter: jax.numpy.int32(age)})
+        self.carry = params, state
+
+    def seconds(self, indices):
+        start = time.perf_counter()
+        for index in indices:
+            self.carry = self.step(*self.carry, self.batches[index % len(self.batches)])[:2]
+        jax.block_until_ready(self.carry)
+        return time.perf_counter() - start
 
 
-def step_cost(all_results, columns, batch_size: int | None, early: bool) -> None:
-    """Of steps 65 to 224. If `early`, of steps 2 to 9, each of which has an Armijo trial."""
-    print_header("Workload", "Optimizer", "ms a step", "Against Adam", "Copies", "MB of a step")
+def _seconds(runs: list[Run]) -> np.ndarray:
+    """The runs take turns, so that a change in the machine's speed touches all alike."""
+    parts = [np.array_split(range(run.steps), TURNS) for run in runs]
+    turns = (map(Run.seconds, runs, turn) for turn in zip(*parts, strict=True))
+    return np.sum([list(turn) for turn in turns], axis=0)
+
+
+def step_cost(all_results, columns, batch_size: int | None) -> None:
+    ages = (f"From step {age + 1}" for age in AGES)
+    print_header("Workload", "Optimizer", *ages, "Copies of the parameters", "MB of a step")
     for name, results in all_results:
         workload = results.workload._replace(batch_size=batch_size or results.workload.batch_size)
-        found = measure(workload, ["Adam", *columns], *((1, 4, 2) if early else (64, 20, 8)))
-        for optimizer, (seconds, copies, size) in found.items():
-            times = f"{1e3 * seconds:.3g}", f"{seconds / found['Adam'][0]:.2f}"
-            print_row(name, optimizer, *times, f"{copies:.2f}", f"{size / 1e6:.1f}")
+        names, window = ["Adam", *columns], min(workload.steps, 160)
+        runs = [Run(workload, _optimizer(workload, n, 2 * AGES[-1]), window) for n in names]
+        seconds = []
+        for age in AGES:
+            for run in runs:
+                run.seconds(range(2))
+                run.age_to(age)
+            seconds.append(_seconds(runs))
+        for index, run in enumerate(runs):
+            times = (f"{s[index] / s[0]:.2f} ({1e3 * s[index] / window:.3g} ms)" for s in seconds)
+            copies = optax.tree.size(run.carry[1]) / optax.tree.size(run.carry[0])
+            memory = run.step.memory_analysis()
+            size = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+            print_row(name, names[index], *times, f"{copies:.1f}", f"{size / 1e6:.1f}")
 
 
-def time_to_target(all_results, optimizer: str, seeds: int) -> None:
-    """The shortest of a few planned runs that reaches tuned Adam's loss, times its step's cost."""
-    print_header("Workload", "Share of the steps", "Step against Adam's", "Seconds", "Adam's")
+def _first_call(load, name):
+    workload = load()
+    params = workload.init(jax.random.key(0))
+    batch = jax.block_until_ready(workload.batch(workload.train, jax.random.key(1), 0.5))
+    start = time.perf_counter()
+    optimizer = _optimizer(workload, name, workload.steps)
+    step = sls.make_step(workload.loss, optimizer)
+    jax.block_until_ready(step(params, optimizer.init(params), batch))
+    return time.perf_counter() - start
+
+
+def first_call(all_results, columns) -> None:
+    """`init` and one step, in a new process. The median of three."""
+    print_header("Workload", "Adam, s", *columns)
     for name, results in all_results:
-        target = results.median("Adam", results.best_rate("Adam"), seeds)
-        losses = ((f, results.median(optimizer, FIRST_ALPHA, seeds, fraction=f)) for f in FRACTIONS)
-        share = next((fraction for fraction, loss in losses if loss <= target), None)
-        found = measure(results.workload, ["Adam", optimizer], 64, 20, 8)
-        adam, ours = (results.workload.steps * seconds for seconds, *_ in found.values())
-        reached = (f"{share:g}", f"{share * ours:.1f}") if share else ("not reached", "")
-        print_row(name, reached[0], f"{ours / adam:.2f}", reached[1], f"{adam:.1f}")
+        rounds = [
+            [in_new_process(_first_call, results.load, one) for one in ["Adam", *columns]]
+            for _ in range(3)
+        ]
+        adam, *others = map(statistics.median, zip(*rounds, strict=True))
+        print_row(name, f"{adam:.2f}", *(f"{seconds / adam:.2f}" for seconds in others))
+
+
+def _share_needed(results, column: str, seeds: int) -> float | None:
+    """Of Adam's steps. Each share is a run of its own plan, and a peer is tuned for each."""
+    target = median_loss(results, "Adam", seeds)
+
+    def excess(at):
+        return math.log(median_loss(results, column, seeds, fraction=SHARES[at]) / target)
+
+    at = SHARES.index(1)
+    if excess(at) > 0:
+        at += 1
+        if excess(at) > 0:
+            return None
+    while at and excess(at - 1) <= 0:
+        at -= 1
+    if not at:
+        return SHARES[0]
+    return SHARES[at] / 2 ** (excess(at) / (excess(at) - excess(at - 1)))
+
+
+def time_to_target(all_results, columns, seeds: int) -> None:
+    """Seconds over tuned Adam's, and in brackets steps. Compiling and tuning are not counted."""
+    print_header("Workload", "Tuned Adam, s", *columns)
+    for name, results in all_results:
+        workload = results.workload
+        shares = {"Adam": 1} | {column: _share_needed(results, column, seeds) for column in columns}
+        runs = {}
+        for column in filter(shares.get, shares):
+            optimizer, setting = configured(results, column, seeds)
+            steps = round(shares[column] * workload.steps)
+            runs[column] = Run(workload, CONTENDERS[optimizer].build(steps, setting), steps)
+        seconds = dict(zip(runs, _seconds(list(runs.values())), strict=True))
+        cells = {c: f"{seconds[c] / seconds['Adam']:.2f} ({shares[c]:.2f})" for c in runs}
+        print_row(name, f"{seconds['Adam']:.2f}", *(cells.get(c, "not reached") for c in columns))

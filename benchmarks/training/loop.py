@@ -1,6 +1,7 @@
 """A workload, and a training loop that compiles once for all seeds and settings of an optimizer."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -31,6 +32,7 @@ class Workload(NamedTuple):
     first_rate: float = 3e-3  # where the sweep of a peer's rate begins
     held_out_loss: Callable[[Any, Any], jax.Array] | None = None  # if it is not `loss`
     prepare: Callable = lambda batch, key, fraction_done: batch
+    checkpoints: int = 1  # of which the best counts, for a workload that overfits
 
     def batch(self, data, key, fraction_done):
         rows = jax.random.randint(key, (self.batch_size,), 0, len(jax.tree.leaves(data)[0]))
@@ -56,14 +58,19 @@ class Workload(NamedTuple):
 
                 return take_step(optimizer, value_fn, *carry), None
 
+            def stretch(carry, inputs):
+                params, state = carry = jax.lax.scan(step, carry, inputs)[0]
+                return carry, contender.eval_params(state, params)
+
             inputs = keys, jnp.arange(self.steps) / self.steps
-            (params, state), _ = jax.lax.scan(step, (params, optimizer.init(params)), inputs)
-            return contender.eval_params(state, params)
+            inputs = [column.reshape(self.checkpoints, -1) for column in inputs]
+            return jax.lax.scan(stretch, (params, optimizer.init(params)), inputs)[1]
 
         def train(seed, setting, loss_scale=1.0, nan_rate=0.0, rise=0.0):
             init_key, batch_key = jax.random.split(jax.random.key(seed))
             keys = jax.random.split(batch_key, self.steps)
-            params = run(self.init(init_key), data, keys, setting, loss_scale, nan_rate, rise)
-            return float(held_out_loss(params, self.test))
+            saved = run(self.init(init_key), data, keys, setting, loss_scale, nan_rate, rise)
+            each = (jax.tree.map(itemgetter(at), saved) for at in range(self.checkpoints))
+            return min(float(held_out_loss(params, self.test)) for params in each)
 
         return train

@@ -38,7 +38,7 @@ def fashion_vae(folder):
     return Workload(loss, init, fashion_mnist(folder)[0], test, 64, 2000, prepare=prepare)
 
 
-def _push(cart, action):
+def push(cart, action):
     """One step of the cart and pole of Barto, Sutton and Anderson, and whether it has fallen."""
     position, speed, angle, spin = cart
     sin, cos = jnp.sin(angle), jnp.cos(angle)
@@ -56,7 +56,7 @@ def _upright(key, *count):
 def _mean_return(params):
     def step(carry, _):
         carts, alive = carry
-        carts, fallen = jax.vmap(_push)(carts, jnp.argmax(forward(params, carts), -1))
+        carts, fallen = jax.vmap(push)(carts, jnp.argmax(forward(params, carts), -1))
         return (carts, alive & ~fallen), alive
 
     start = _upright(jax.random.key(0), 100), jnp.ones(100, bool)
@@ -82,7 +82,7 @@ class CartPole(NamedTuple):
                 )
                 greedy = jnp.argmax(forward(params, cart))
                 action = jnp.where(explores, jax.random.randint(keys[1], (), 0, 2), greedy)
-                after, fallen = _push(cart, action)
+                after, fallen = push(cart, action)
                 replay = replay.at[index].set(jnp.r_[cart, after, action, fallen])
                 rows = replay[jax.random.randint(keys[2], (64,), 0, index + 1)]
                 goal = 1 + 0.99 * (1 - rows[:, 9]) * forward(target, rows[:, 4:8]).max(-1)

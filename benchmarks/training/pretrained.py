@@ -165,7 +165,11 @@ def small_body(folder):
     body = jax.lax.scan(step, (start, adam.init(start)), batches)[0][0][:-1]
     train = x[y % 2 == 0][:1000], y[y % 2 == 0][:1000] // 2
     test = test_x[test_y % 2 == 0], test_y[test_y % 2 == 0] // 2
-    return Workload(loss, lambda key: [*body, dense(key, 64, 5)], train, test, 32, 600, 1e-3)
+
+    def with_head(key):
+        return [*body, dense(key, 64, 5)]
+
+    return Workload(loss, with_head, train, test, 32, 600, 1e-3, checkpoints=20)
 
 
 PRETRAINED = {load.__name__: load for load in (distilgpt2, resnet18_head, minilm_head, small_body)}

@@ -28,30 +28,34 @@ def _geometric_means(rows) -> list[float]:
     return [statistics.geometric_mean(column) for column in zip(*rows, strict=True)]
 
 
-def _loss(results, column: str, seeds: int) -> float:
-    """`column` is the name of a contender, and may end in its setting, as `misled@30` does."""
+def configured(results, column: str, seeds: int, **changes) -> tuple[str, float]:
+    """A contender's name and setting. `column` may end in the setting, as `Adam@0.001` does."""
     name, _, setting = column.partition("@")
-    setting = setting or (results.best_rate(name) if name in TUNED else FIRST_ALPHA)
-    return results.median(name, float(setting), seeds)
+    if setting:
+        return name, float(setting)
+    return name, results.best_rate(name, seeds, **changes) if name in TUNED else FIRST_ALPHA
+
+
+def median_loss(results, column: str, seeds: int, **changes) -> float:
+    return results.median(*configured(results, column, seeds, **changes), seeds, **changes)
 
 
 def against_adam(all_results, columns, seeds: int) -> None:
     print_header("Workload", "Tuned Adam (rate)", *columns)
     rows = []
     for name, results in all_results:
-        tuned = _loss(results, "Adam", seeds)
-        rows.append([_loss(results, column, seeds) / tuned for column in columns])
-        print_row(name, f"{tuned:.4g} ({results.best_rate('Adam'):g})", *rows[-1])
+        tuned = median_loss(results, "Adam", seeds)
+        rows.append([median_loss(results, column, seeds) / tuned for column in columns])
+        print_row(name, f"{tuned:.4g} ({results.best_rate('Adam', seeds):g})", *rows[-1])
     print_row("geometric mean", "", *_geometric_means(rows))
     print_row("median", "", *map(statistics.median, zip(*rows, strict=True)))
     print_row("worst", "", *map(max, zip(*rows, strict=True)))
 
 
 def returns(results, columns, seeds: int) -> None:
-    """A return scatters so widely that the sweep uses all the seeds."""
     print_header("Optimizer", "Mean return", "Standard deviation", "Worst seed")
     for name in ["Adam", *columns]:
-        setting = results.best_rate(name, seeds) if name in TUNED else FIRST_ALPHA
+        _, setting = configured(results, name, seeds)
         found = [-results.loss(name, setting, seed) for seed in range(seeds)]
         figures = statistics.mean(found), statistics.pstdev(found), min(found)
         label = f"{name} ({setting:g})" if name in TUNED else name

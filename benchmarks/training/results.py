@@ -37,12 +37,16 @@ class Results:
     def median(self, name: str, setting: float, seeds: int, **changes) -> float:
         return statistics.median(self.loss(name, setting, seed, **changes) for seed in range(seeds))
 
-    def best_rate(self, name: str, seeds: int = 1) -> float:
+    def best_rate(self, name: str, seeds: int, **changes) -> float:
         """Widens the sweep until the best rate lies between two worse ones."""
         best = RATES.index(self.workload.first_rate)
+
+        def loss_at(index):
+            return self.median(name, RATES[index], seeds, **changes)
+
         while True:
             near = range(max(best - 1, 0), min(best + 2, len(RATES)))
-            loss, leader = min((self.median(name, RATES[index], seeds), index) for index in near)
-            if loss >= self.median(name, RATES[best], seeds) and (math.isfinite(loss) or best == 0):
+            loss, leader = min((loss_at(index), index) for index in near)
+            if loss >= loss_at(best) and (math.isfinite(loss) or best == 0):
                 return RATES[best]
             best = leader

@@ -107,11 +107,11 @@ def sleep_mlp(folder):
     return Workload(*mlp([13, 64, 64, 5], cross_entropy), *split(x, y), 32, 8000, 1e-2)
 
 
-def shakespeare(folder, width=48):
+def shakespeare(folder, width=48, depth=2):
     text = np.frombuffer(shakespeare_text(folder), np.uint8)
     symbols, codes = np.unique(text, return_inverse=True)
     rows = codes[: len(codes) // 33 * 33].reshape(-1, 33)
-    model = transformer(len(symbols), 32, width)
+    model = transformer(len(symbols), 32, width, depth)
     return Workload(*model, rows[:-2000], rows[-2000:], 16, 1500, 1e-2)
 
 

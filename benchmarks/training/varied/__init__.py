@@ -4,8 +4,7 @@ from functools import partial
 
 from benchmarks.training.varied import images, synthetic, text
 
-# The constants of the rate were chosen on these.
-CHOSEN_ON = {
+VARIED = {
     "mlp": images.classifier,
     "mlp_normal_1": partial(images.classifier, kind="normal_1"),
     "mlp_100_steps": partial(images.classifier, steps=100),
@@ -20,8 +19,6 @@ CHOSEN_ON = {
     "siren": images.siren,
     "pinn": lambda _: synthetic.pinn(),
     "vi_zeros": lambda _: synthetic.variational("zeros"),
-}
-OTHERS = {
     "mlp_orthogonal": partial(images.classifier, kind="orthogonal"),
     "mlp_normal_0.02": partial(images.classifier, kind="normal_0.02"),
     "mlp_identity": partial(images.classifier, kind="identity"),

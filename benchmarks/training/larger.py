@@ -1,4 +1,4 @@
-"""Two workloads that played no part in choosing the defaults."""
+"""A network with BatchNorm, and larger transformers."""
 
 import jax
 import jax.numpy as jnp
@@ -60,4 +60,9 @@ def shakespeare_large(folder):
     return shakespeare(folder, width=104)._replace(steps=800, first_rate=3e-3)
 
 
-HELD_OUT = {"fashion_batchnorm": fashion_batchnorm, "shakespeare_large": shakespeare_large}
+def shakespeare_wide(folder):
+    """One block of width 1,024, with 12.8 million parameters. It is only timed."""
+    return shakespeare(folder, width=1024, depth=1)._replace(steps=48, first_rate=3e-4)
+
+
+LARGER = {"fashion_batchnorm": fashion_batchnorm, "shakespeare_large": shakespeare_large}
