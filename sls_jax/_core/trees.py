@@ -105,3 +105,20 @@ def when(needed: jax.Array, compute: Callable[[], PyTree], default: PyTree) -> P
     if isinstance(needed, jax.core.Tracer):
         return jax.lax.cond(needed, compute, lambda: default)
     return compute() if needed else default
+
+
+def each(function: Callable[[jax.Array], PyTree], rows: jax.Array) -> PyTree:
+    """`lax.map`, which compiles `function` once. Outside jit it would do so at every step."""
+    if isinstance(rows, jax.core.Tracer):
+        return jax.lax.map(function, rows)
+    return jax.tree.map(lambda *results: jnp.stack(results), *map(function, rows))
+
+
+def per_leaf(function: Callable[..., Any], tree: PyTree, dtype: Any = None) -> jax.Array:
+    """A vector, which is never empty because orbax cannot save an empty array."""
+    return jnp.array([function(leaf) for leaf in jax.tree.leaves(tree)] or [0], dtype)
+
+
+def counts(tree: PyTree, dtype: Any) -> jax.Array:
+    """How many entries each leaf has, as floats, since there may be more than int32 holds."""
+    return per_leaf(lambda leaf: float(leaf.size), tree, dtype)

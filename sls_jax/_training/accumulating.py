@@ -162,8 +162,9 @@ def accumulating_linesearch(
 
         def weigh() -> tuple[Evidence, jax.Array]:
             point = batch_trial.stepped(params, search.alpha, ascent)
-            changes = batch_trial.change(params, point, value, grad, value_fn, mean)
-            rest = batch_trial.excess(value, *changes).astype(search.alpha.dtype)
+            after, linear = batch_trial.evaluated(params, point, grad, value_fn, mean)
+            rest = batch_trial.excess(value, after - trees.widen(value), linear)
+            rest = rest.astype(search.alpha.dtype)
             variance = own_square - mean(trees.inner(ascent, grad))
             noise = optax.incremental_update(variance, state.gradient_noise, 1 - _NOISE_MEMORY)
             evidence = _with_batch(state.evidence, -mean_square, rest / search.alpha)

@@ -11,12 +11,12 @@ import optax
 from sls_jax._core import transition, trees
 from sls_jax._core.transition import LinesearchState
 from sls_jax._core.types import PyTree, Scalar
-from sls_jax._training import averaging, batch_trial, gradients, options, progress, rates
+from sls_jax._training import averaging, batch_trial, bounds, gradients, options, progress, rates
 from sls_jax._training.progress import ProgressState
 from sls_jax._training.soap import scale_by_soap
 from sls_jax._training.trial_inputs import trained_part, trial_inputs
 
-_MOMENTUM, _SECOND_MOMENT = 0.9, 0.99  # Adam's, but with a memory short enough to follow α
+_B2 = 0.99  # a memory short enough to follow α
 _LEAST_TRIALS = 32  # in a run of any age, so they are closer at the start
 
 _EARLIER_RELEASE = (
@@ -52,21 +52,24 @@ class AdamLinesearchState(NamedTuple):
 def adam_linesearch(
     total_steps: int | None = None,
     *,
+    b1: Scalar = 0.9,
+    b2: Scalar = _B2,
     weight_decay: options.Scheduled = 0.0,
     mask: PyTree | Callable[[PyTree], PyTree] | None = None,
     rate_scale: PyTree = 1.0,
     preconditioner: optax.GradientTransformation | None = None,
     init_alpha: Scalar = 1e-4,
     max_alpha: Scalar = math.inf,
-    trial_every: int = 8,
+    trial_every: int = 16,
     axis_name: Hashable | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Train a neural network on ordinary batches, with no learning rate.
 
     The parameters move along Adam's momentum, with warm-up and decay. An Armijo trial keeps α near
-    the step that one batch supports. The rate is 2 to 1000 times α: the more, the further the
-    progress of the parameters' running average exceeds the noise around it. A trial does not veto
-    the step, so the convergence theorem does not cover this optimizer.
+    the step that one batch supports. The rate is a multiple of α: the larger, the further the
+    progress of the parameters' running average exceeds the noise around it. The path of the
+    parameters gives it a floor and a ceiling, which hold where trials mislead. A trial does not
+    veto the step, so the convergence theorem does not cover this optimizer.
 
     `update` takes gradients and the keywords `value`, `grad` and `value_fn`. A batch whose value or
     gradient is not finite gives a zero update and leaves the moments as they were. Put clipping and
@@ -75,6 +78,8 @@ def adam_linesearch(
     Args:
         total_steps: How often `update` will be called. If given, the step warms up and then decays
             linearly. If not, stop when you like and evaluate `eval_params(opt_state, params)`.
+        b1: The decay of the momentum. Zero turns it off.
+        b2: The decay of the second moment. A `preconditioner` of your own takes its place.
         weight_decay: Decoupled weight decay, multiplied by the rate as in `optax.adamw`. Frozen
             arrays, whose gradient has always been zero, do not decay.
         mask: Which leaves decay: a tree of booleans, or a function from the parameters to one.
@@ -113,8 +118,9 @@ def adam_linesearch(
     for factor in jax.tree.leaves(rate_scale):
         options.require_factor("rate_scale", factor)
     rule = options.checked_rule(init_alpha, max_alpha, theta=batch_trial.THETA)
-    precondition = preconditioner or gradients.rms_preconditioner(_SECOND_MOMENT)
-    momentum = optax.chain(optax.trace(_MOMENTUM, nesterov=True), optax.scale(1 - _MOMENTUM))
+    precondition = _or_default(preconditioner, gradients.rms_preconditioner, b2)
+    b1 = options.checked_decay("b1", b1)
+    momentum = optax.chain(optax.trace(b1, nesterov=True), optax.scale(1 - b1))
     mean = batch_trial.replica_mean(axis_name)
 
     def planned_steps() -> jax.Array | None:
@@ -129,14 +135,14 @@ def adam_linesearch(
             linesearch=transition.initial_state(rule, dtype),
             num_steps=jnp.zeros((), jnp.int32),
             gradient_unit=jnp.zeros((), dtype),
-            pace=rates.initial_state(wide),
+            pace=rates.initial_state(params),
             progress=ProgressState(*(jnp.zeros((), dtype) for _ in ProgressState._fields)),
         )
 
     def update(
         updates: PyTree, state: AdamLinesearchState, params: PyTree = None, **keywords: Any
     ) -> tuple[PyTree, AdamLinesearchState]:
-        if state.progress is None:
+        if getattr(state.pace, "distance", None) is None:
             raise ValueError(_EARLIER_RELEASE)
         value, grad, value_fn = trial_inputs(params, keywords)
         updates, params, grad, value_fn = trained_part(
@@ -145,30 +151,45 @@ def adam_linesearch(
         gradient, wide = gradients.widened(updates), gradients.widened(params)
         value, magnitude = mean(value), mean(gradients.mean_magnitude(gradient))
         finite = jnp.isfinite(value) & jnp.isfinite(magnitude)
-        pace = rates.shared_out(state.pace, gradient, mean)
+        step = optax.safe_increment(state.num_steps)
+        age = step.astype(state.linesearch.alpha.dtype)
+
+        # The path so far.
+        average = trees.select(finite, averaging.including(state.average, params), state.average)
+        pace = rates.sized(state.pace, wide, state.average.num_averaged == 0)
+        totals = mean(gradients.totals(gradient)).astype(age.dtype)
+        pace = rates.watched(rates.shared_out(pace, totals), totals)
+        pace = bounds.walked(pace, averaging.next_weight(state.average.num_averaged))
+
+        # The direction.
         gradient, unit = gradients.unitless(gradient, magnitude, state.gradient_unit)
         ascent, second_moment = precondition.update(gradient, state.preconditioner, wide)
         velocity, first_moment = momentum.update(ascent, state.momentum)
+
+        # The measurement.
         search = options.within_cap(rule, state.linesearch)
-        step = optax.safe_increment(state.num_steps)
-        age = step.astype(search.alpha.dtype)
-        average = averaging.including(state.average, params)
+        limits = bounds.limits(pace, _trusted(search), rates.horizon(age, planned_steps()))
+        gap = jnp.minimum(step // _LEAST_TRIALS + 1, jnp.real(trial_every).astype(step.dtype))
+
+        def trial() -> tuple[LinesearchState, ProgressState, rates.PaceState]:
+            shared, offset = rates.times(pace.shares, ascent), averaging.offset(average, wide)
+            ahead, sample = progress.probed(
+                params, search.alpha, shared, offset, grad, value_fn, mean
+            )
+            slope = -mean(trees.inner(shared, grad))
+            after = batch_trial.armijo(rule, search, slope, value, *ahead)
+            rate = rates.running(state.pace)
+            means = progress.including(state.progress, sample, rate, after, gap / age)
+            means = progress.steered(means, search.alpha, after.alpha, gap / age, limits)
+            return after, means, bounds.travelled(pace, offset)
+
         usable = finite & (magnitude > 0)
-        gap = jnp.clip(step // _LEAST_TRIALS, 1, jnp.asarray(trial_every).real.astype(step.dtype))
-
-        def trial() -> tuple[LinesearchState, ProgressState]:
-            direction = rates.times(pace.shares, ascent)
-            after = batch_trial.armijo(rule, search, params, direction, value, grad, value_fn, mean)
-            sample = progress.sample(params, average.mean, grad, value_fn, mean)
-            rate = rates.lasting(pace, age, planned_steps())
-            return after, progress.including(state.progress, sample, rate, after, gap / age)
-
         skipped = transition.advance(rule, search, search.alpha, False, usable=False)
-        untried = trees.select(usable, search, skipped), state.progress
-        search, means = trees.when(usable & (step % gap == 0), trial, untried)
+        untried = trees.select(usable, search, skipped), state.progress, pace
+        search, means, pace = trees.when(usable & (step % gap == 0), trial, untried)
 
-        # While every trial has failed, α may be too large by any factor.
-        peak = jnp.where(search.streak == -search.num_trials, 0, means.gain * search.alpha)
+        # The step.
+        peak = jnp.clip(means.gain * _trusted(search), *limits)
         factors = rates.scales(rate_scale, params, state.num_steps) * pace.shares
         factors *= rates.schedule(age, planned_steps())
         if isinstance(weight_decay, jax.Array) or weight_decay:
@@ -180,13 +201,12 @@ def adam_linesearch(
         advanced = state._replace(
             preconditioner=second_moment,
             momentum=first_moment,
-            average=average,
             gradient_unit=unit,
             pace=pace,
             progress=means,
         )
         state = trees.select(finite, advanced, state)
-        average = state.average._replace(planned_steps=planned_steps())
+        average = average._replace(planned_steps=planned_steps())
         state = state._replace(average=average, linesearch=search, num_steps=step)
         return gradients.applicable(rates.times(-pace.rates, velocity), params, finite), state
 
@@ -196,13 +216,15 @@ def adam_linesearch(
 def soap_linesearch(
     total_steps: int | None = None,
     *,
+    b1: Scalar = 0.9,
+    b2: Scalar = _B2,
     weight_decay: options.Scheduled = 0.0,
     mask: PyTree | Callable[[PyTree], PyTree] | None = None,
     rate_scale: PyTree = 1.0,
     preconditioner: optax.GradientTransformation | None = None,
     init_alpha: Scalar = 1e-4,
     max_alpha: Scalar = math.inf,
-    trial_every: int = 8,
+    trial_every: int = 16,
     axis_name: Hashable | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`adam_linesearch` with a matrix preconditioner: fewer steps, each of which costs more.
@@ -221,15 +243,34 @@ def soap_linesearch(
     """
     return adam_linesearch(
         total_steps,
+        b1=b1,
         weight_decay=weight_decay,
         mask=mask,
         rate_scale=rate_scale,
-        preconditioner=preconditioner or scale_by_soap(_SECOND_MOMENT),
+        preconditioner=_or_default(preconditioner, scale_by_soap, b2),
         init_alpha=init_alpha,
         max_alpha=max_alpha,
         trial_every=trial_every,
         axis_name=axis_name,
     )
+
+
+def _trusted(search: LinesearchState) -> jax.Array:
+    """α, or zero while every trial has failed, since it may then be too large by any factor."""
+    return jnp.where(search.streak == -search.num_trials, 0, search.alpha)
+
+
+def _or_default(
+    preconditioner: optax.GradientTransformation | None, default: Callable, b2: Scalar
+) -> optax.GradientTransformation:
+    if preconditioner is None:
+        return default(options.checked_decay("b2", b2))
+    if not isinstance(b2, jax.Array) and b2 != _B2:
+        raise ValueError(
+            "b2 belongs to the default preconditioner. Leave it out, and give the decay to your "
+            "own, as in preconditioner=sls.scale_by_soap(0.95)."
+        )
+    return preconditioner
 
 
 def _decayed(velocity: PyTree, params: PyTree, weight_decay: Scalar, mask: PyTree) -> PyTree:

@@ -10,7 +10,9 @@ import optax
 from sls_jax._core import trees
 from sls_jax._core.types import PyTree
 
-_POWER = 3  # step t weighs about t³, so the average lags by a fifth of the run
+_POWER = 3  # step t weighs about t³
+# So the average lags by these parts of the way: on a straight path, and on a random walk.
+LAG, WALK_LAG = 1 / (_POWER + 2), (2 * _POWER + 3) ** -0.5
 
 Path = tuple[str, ...]
 
@@ -32,9 +34,16 @@ def initial_average(wide_params: PyTree, planned_steps: jax.Array | None) -> Ave
 
 def including(average: AverageState, params: PyTree) -> AverageState:
     mean = jax.tree.map(
-        functools.partial(_blend, _next_weight(average.num_averaged)), average.mean, params
+        functools.partial(_blend, next_weight(average.num_averaged)), average.mean, params
     )
     return average._replace(mean=mean, num_averaged=optax.safe_increment(average.num_averaged))
+
+
+def offset(average: AverageState, wide_params: PyTree) -> PyTree:
+    """x − x̄. An infinite entry, such as a mask, stays where it is."""
+    return jax.tree.map(
+        lambda x, m: jnp.where(jnp.isfinite(x), x - m, 0), wide_params, average.mean
+    )
 
 
 def eval_params(opt_state: PyTree, params: PyTree) -> PyTree:
@@ -62,7 +71,7 @@ def eval_params(opt_state: PyTree, params: PyTree) -> PyTree:
         for name, mean in means.items():
             if trees.is_inexact(param := leaves[name]):
                 # Runs that vmap or pmap has stacked have one count each.
-                weight = jnp.expand_dims(_next_weight(count), range(count.ndim, mean.ndim))
+                weight = jnp.expand_dims(next_weight(count), range(count.ndim, mean.ndim))
                 leaves[name] = _blend(weight, mean, param).astype(jnp.result_type(param))
         params = jax.tree.unflatten(jax.tree.structure(params), leaves.values())
     return params
@@ -79,7 +88,7 @@ def by_path(tree: PyTree) -> dict[Path, Any]:
     return found
 
 
-def _next_weight(num_averaged: jax.Array) -> jax.Array:
+def next_weight(num_averaged: jax.Array) -> jax.Array:
     """That of the next iterate."""
     return (_POWER + 1) / (num_averaged.astype(jnp.float32) + _POWER + 1)
 

@@ -43,15 +43,15 @@ def stepped(params: PyTree, alpha: Scalar, ascent: PyTree) -> PyTree:
     return trees.moved(params, scaled(-alpha, ascent, params))
 
 
-def change(
-    start: PyTree, end: PyTree, before: jax.Array, grad: PyTree, value_fn: ValueFn, mean: Mean
+def evaluated(
+    params: PyTree, point: PyTree, grad: PyTree, value_fn: ValueFn, mean: Mean
 ) -> tuple[jax.Array, jax.Array]:
-    """The change of the loss from `before` at `start` to `end`, and what `grad` predicts of it.
+    """The loss at `point`, and the change from `params` that `grad` predicts.
 
     The prediction is for the step as it was rounded, or half precision would drive α to zero.
     """
-    step = optax.tree.sub(gradients.widened(end), gradients.widened(start))
-    return mean(trees.widen(value_fn(end))) - trees.widen(before), mean(trees.inner(step, grad))
+    step = optax.tree.sub(gradients.widened(point), gradients.widened(params))
+    return mean(trees.widen(value_fn(point))), mean(trees.inner(step, grad))
 
 
 def excess(before: jax.Array, difference: jax.Array, linear: jax.Array) -> jax.Array:
@@ -64,28 +64,23 @@ def excess(before: jax.Array, difference: jax.Array, linear: jax.Array) -> jax.A
 def armijo(
     rule: Rule,
     search: LinesearchState,
-    params: PyTree,
-    ascent: PyTree,
+    slope: jax.Array,
     value: jax.Array,
-    grad: PyTree,
-    value_fn: ValueFn,
-    mean: Mean,
+    trial_value: jax.Array,
+    linear: jax.Array,
 ) -> LinesearchState:
-    """One row of the table, for a step of −α·ascent on this batch.
+    """One row of the table, for a step of α along a direction with this `slope`.
 
     γ follows the margin of the test, so α settles on the same step from any start. One steep batch
     outweighs many flat ones, as it must where a narrow valley hides its walls from most trials.
     """
-    point = stepped(params, search.alpha, ascent)
-    difference, linear = change(params, point, value, grad, value_fn, mean)
-    rest = excess(value, difference, linear)
+    rest = excess(value, trial_value - trees.widen(value), linear)
     passed = transition.sufficient_decrease(rule, search, linear + rest, linear / search.alpha)
     allowed = (1 - rule.theta) * abs(linear)
     curvature = jnp.nan_to_num(rest / allowed, nan=jnp.inf)
     weight = jnp.where(searching(search), 1, _CURVATURE_WEIGHT)
     factor = rounded(jnp.clip(1 + weight * (curvature - 1), *_CURVATURE_CHANGE))
     rule = rule._replace(gamma=jnp.maximum(factor, 1 / factor))
-    slope = -mean(trees.inner(ascent, grad))
     return transition.advance(rule, search, slope, passed, jnp.isfinite(slope) & (slope < 0))
 
 

@@ -1,5 +1,6 @@
 """A check, on one batch, that the line search is wired correctly."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,8 +12,16 @@ import optax
 from sls_jax._core import trees
 from sls_jax._core.transition import LinesearchState
 from sls_jax._core.types import PyTree
+from sls_jax._training.adam import AdamLinesearchState
 from sls_jax._training.batch_trial import stepped
-from sls_jax._training.diagnose import DECAY, DISAGREEMENT, MULTI_STEPS, under_multi_steps
+from sls_jax._training.diagnose import (
+    DECAY,
+    DISAGREEMENT,
+    MULTI_STEPS,
+    SURROGATE,
+    how_to_negate,
+    under_multi_steps,
+)
 from sls_jax._training.trial_inputs import ValueFn, trained_part, trial_inputs
 
 _ULPS = 64  # two compilations of one loss differ by less
@@ -25,7 +34,8 @@ def check_step(opt: optax.GradientTransformation, params: PyTree, **keywords: An
 
     It finds a `value_fn` that disagrees with `value` or changes from call to call, a gradient that
     is wrong or not finite, a direction that is zero or ascends, weight decay that the loss lacks,
-    and `optax.MultiSteps`. The direction is that of the optimizer's first step.
+    and `optax.MultiSteps`. The direction is that of the optimizer's first step. A surrogate
+    gradient is only a warning for `adam_linesearch` and `soap_linesearch`, which train with one.
 
     Args:
         opt: The optimizer.
@@ -65,10 +75,23 @@ def check_step(opt: optax.GradientTransformation, params: PyTree, **keywords: An
     noise = _noise(params, value, grad)
     problems = list(_value_problems(value, own_value, value_fn(params), noise))
     if not problems:  # the gradient of another function would differ as a matter of course
-        problems += _gradient_problems(params, own_value, grad, value_fn, noise)
-    problems += _direction_problems(opt, params, keywords | {"grad": grad}, value_fn)
+        problems += _gradient_problems(params, grad, value_fn)
+    opt_state = opt.init(params)
+    if (
+        not problems
+        and (ratio := _slope_mismatch(params, own_value, grad, value_fn, noise)) is not None
+    ):
+        finding = (
+            f"Along grad, the loss changes {ratio:.3g} times as fast as grad predicts. {SURROGATE} "
+            "If you meant no surrogate, look for a faulty custom_vjp or a stop_gradient."
+        )
+        if trees.find(opt_state, AdamLinesearchState):
+            warnings.warn(finding, stacklevel=2)
+        else:
+            problems.append(finding)
+    problems += _direction_problems(opt, opt_state, params, keywords | {"grad": grad}, value_fn)
     if problems:
-        raise ValueError("The step is wired wrongly:\n" + "\n".join(f"- {p}" for p in problems))
+        raise ValueError("This step would not train:\n" + "\n".join(f"- {p}" for p in problems))
 
 
 def _gradient(value_fn: ValueFn, params: PyTree) -> PyTree:
@@ -96,9 +119,7 @@ def _value_problems(
         yield f"value_fn(params) is {first:.7g}, but value is {value:.7g}. {DISAGREEMENT}"
 
 
-def _gradient_problems(
-    params: PyTree, value: jax.Array, grad: PyTree, value_fn: ValueFn, noise: float
-) -> Iterator[str]:
+def _gradient_problems(params: PyTree, grad: PyTree, value_fn: ValueFn) -> Iterator[str]:
     try:
         own = _gradient(value_fn, params)
     except (ValueError, NotImplementedError):  # no reverse mode, which leaves the differences
@@ -114,11 +135,6 @@ def _gradient_problems(
             f"{_norm(own):.3g}, and it differs most at params{worst}. "
             "Pass the plain gradient of the same loss on the same batch, conjugated if complex. "
             "Clip, scale and negate it in the optimizer's chain, not before."
-        )
-    elif (ratio := _slope_mismatch(params, value, grad, value_fn, noise)) is not None:
-        yield (
-            f"grad is wrong: along it the loss changes {ratio:.3g} times as fast as it predicts. "
-            "Look for a faulty custom_vjp, a stop_gradient or a straight-through estimator."
         )
 
 
@@ -141,9 +157,13 @@ def _slope_mismatch(
 
 
 def _direction_problems(
-    opt: optax.GradientTransformation, params: PyTree, keywords: dict[str, Any], value_fn: ValueFn
+    opt: optax.GradientTransformation,
+    opt_state: optax.OptState,
+    params: PyTree,
+    keywords: dict[str, Any],
+    value_fn: ValueFn,
 ) -> Iterator[str]:
-    opt_state, grad = opt.init(params), keywords["grad"]
+    grad = keywords["grad"]
     if not trees.find(opt_state, LinesearchState):
         yield "The optimizer contains no line search. Pass the whole chain."
         return
@@ -173,8 +193,8 @@ def _direction_problems(
     step = skipped_step(grad, keywords["value"], value_fn)
     if step is not None and trees.inner(step, grad) > 0:
         yield (
-            "The direction is an ascent direction, so every step would be skipped. The line search "
-            "takes a negated direction: put optax.sgd(1.0) or optax.scale(-1.0) before it, once."
+            "The direction is an ascent direction, so every step would be skipped. "
+            + how_to_negate(opt_state)
         )
     elif step is not None and _norm(grad) > 0:
         yield (

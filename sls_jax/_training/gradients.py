@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import optax
 
 from sls_jax._core import trees
-from sls_jax._core.types import PyTree
+from sls_jax._core.types import PyTree, Scalar
 
 _LARGEST = 1e8  # mean size of a unitless gradient; its square must fit in float32
 
 
-def rms_preconditioner(decay: float) -> optax.GradientTransformation:
+def rms_preconditioner(decay: Scalar) -> optax.GradientTransformation:
     """Adam's division by the root of the second moment."""
     return optax.scale_by_rms(decay, eps=1e-8, eps_in_sqrt=False, bias_correction=True)
 
@@ -26,11 +26,16 @@ def widened(tree: PyTree) -> PyTree:
     return jax.tree.map(widen, tree)
 
 
+def totals(tree: PyTree) -> jax.Array:
+    """The sum of the absolute entries of each leaf."""
+    return trees.per_leaf(lambda leaf: jnp.sum(abs(leaf)), tree, trees.scalar_dtype(tree))
+
+
 def mean_magnitude(tree: PyTree) -> jax.Array:
     """The mean absolute entry of the arrays that are not all zero. Not finite if any is not."""
-    totals = [(jnp.sum(abs(leaf)), float(leaf.size)) for leaf in jax.tree.leaves(tree)]
-    count = sum((jnp.where(total != 0, size, 0) for total, size in totals), jnp.float32(0))
-    return sum(total for total, _ in totals) / jnp.maximum(count, 1)
+    sums = totals(tree)
+    counts = trees.counts(tree, sums.dtype)
+    return jnp.sum(sums) / jnp.maximum(jnp.sum(jnp.where(sums != 0, counts, 0)), 1)
 
 
 def unitless(gradient: PyTree, magnitude: jax.Array, unit: jax.Array) -> tuple[PyTree, jax.Array]:

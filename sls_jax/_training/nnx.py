@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from sls_jax._core.types import PyTree
@@ -35,9 +36,21 @@ def nnx_step(
         return scalar_loss(output, "The result of the loss"), (output, nnx.state(copies, mutable))
 
     (value, (output, advanced)), grad = jax.value_and_grad(value_fn, has_aux=True)(params)
-    nnx.update(arguments, finite_state(value, advanced, nnx.state(arguments, mutable)))
+    before = _filled_in(nnx.state(arguments, mutable), advanced)
+    nnx.update(arguments, finite_state(value, advanced, before))
     grad, ours = optax.tree.conj(grad), own_keywords(optimizer.opt_state, params)
     optimizer.update(
         model, grad, value=value, grad=grad, value_fn=lambda point: value_fn(point)[0], **ours
     )
     return output
+
+
+def _filled_in(before: PyTree, after: PyTree) -> PyTree:
+    """`before` in the layout of `after`. A model may gain or reshape a variable, as `sow` does."""
+    known = dict(jax.tree.leaves_with_path(before))
+
+    def earlier(path: tuple, new: jax.Array) -> jax.Array:
+        old = known.get(path, new)
+        return old if jnp.shape(old) == jnp.shape(new) else new
+
+    return jax.tree.map_with_path(earlier, after)

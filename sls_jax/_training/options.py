@@ -30,6 +30,15 @@ def require_factor(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be zero or positive, but it holds {value!r}.")
 
 
+def checked_decay(name: str, value: Scalar) -> Scalar:
+    """The decay of a moment, in a type that cannot widen the state."""
+    if isinstance(value, jax.Array):
+        return value.real.astype(jnp.float32)
+    if isinstance(value, str) or not 0 <= value < 1:
+        raise ValueError(f"{name} must lie in [0, 1), but it is {value!r}.")
+    return float(value)
+
+
 def at_step(option: Scheduled, count: jax.Array) -> Any:
     return jnp.real(option(count) if callable(option) else option)
 

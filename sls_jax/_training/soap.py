@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from sls_jax._core import trees
-from sls_jax._core.checks import require_between
-from sls_jax._core.types import PyTree
+from sls_jax._core.types import PyTree, Scalar
 from sls_jax._training import options
+from sls_jax._training.eigenbasis import DAMPING, turned
 
 _TABLE = 4  # a side over so many times the other lists tokens or pixels; rotating it overfits
-_DAMPING = 1e-4  # of the mean, so that round-off does not choose a basis or get a full step
 
 _einsum = functools.partial(jnp.einsum, precision="highest")
 
@@ -47,7 +47,7 @@ class _Leaf(NamedTuple):
 
 
 def scale_by_soap(
-    decay: float = 0.99, *, max_block: int = 256, refresh_every: int = 10
+    decay: Scalar = 0.99, *, max_block: int = 128, refresh_every: int = 10
 ) -> optax.GradientTransformation:
     """Rotate each matrix's gradient, divide it by the root of its second moment, and rotate back.
 
@@ -61,22 +61,21 @@ def scale_by_soap(
     Args:
         decay: That of the second moment and of the covariances.
         max_block: The most rows or columns that are rotated together.
-        refresh_every: Steps between improvements of the bases, each a QR decomposition a block.
+        refresh_every: Steps between improvements of the bases, each of eleven products a block.
 
     Examples:
         >>> import jax.numpy as jnp, sls_jax as sls
         >>> sls.scale_by_soap().init(jnp.zeros((3, 3, 64, 128))).row_basis.shape
-        (3, 192, 192)
+        (6, 96, 96)
 
     References:
         Vyas et al., SOAP: Improving and Stabilizing Shampoo using Adam, arXiv:2409.11321.
     """
-    decay = decay.real
-    require_between("decay", decay, 0, 1)
+    decay = options.checked_decay("decay", decay)
     options.require_count("max_block", max_block)
     options.require_count("refresh_every", refresh_every)
 
-    def identities(side: int, leaf: jax.Array) -> jax.Array:
+    def identities(side: int, leaf: jax.Array) -> np.ndarray:
         shape = _matrix_shape(jnp.shape(leaf))
         length, other = shape[side], shape[1 - side]
         is_matrix = min(shape) > 0 and jnp.ndim(leaf) > 1 and not jnp.iscomplexobj(leaf)
@@ -84,7 +83,7 @@ def scale_by_soap(
         limit = int(max_block) if is_matrix and not is_table else 1
         block = max(size for size in range(1, limit + 1) if length % size == 0)
         count = length // block if block > 1 else 1
-        return jnp.tile(jnp.eye(block, dtype=trees.scalar_dtype(leaf)), (count, 1, 1))
+        return np.tile(np.eye(block, dtype=trees.scalar_dtype(leaf)), (count, 1, 1))
 
     def init(params: PyTree) -> SoapState:
         if isinstance(max_block, jax.core.Tracer):
@@ -92,7 +91,9 @@ def scale_by_soap(
         plain = jax.tree.map(_without_sharding_names, params, is_leaf=_is_box)
         bases = [jax.tree.map(functools.partial(identities, side), plain) for side in (0, 1)]
         nu = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, trees.scalar_dtype(leaf)), params)
-        return SoapState(jnp.zeros((), jnp.int32), nu, *bases, *optax.tree.zeros_like(bases))
+        # Made on the host, since every shape would take a compilation.
+        rotations = jax.device_put([*bases, *jax.tree.map(np.zeros_like, bases)])
+        return SoapState(jnp.zeros((), jnp.int32), nu, *rotations)
 
     def update(
         updates: PyTree, state: SoapState, params: PyTree = None
@@ -159,7 +160,7 @@ def _preconditioned(gradient: jax.Array, leaf: _Leaf, weight: jax.Array) -> tupl
     rotated = _rotated(matrix, leaf.row_basis, leaf.column_basis)
     nu = optax.incremental_update(abs(rotated) ** 2, leaf.nu.reshape(matrix.shape), weight)
     floor = jnp.finfo(nu.dtype).tiny
-    scaled = rotated * jax.lax.rsqrt(nu + _DAMPING**2 * jnp.mean(nu) + floor)
+    scaled = rotated * jax.lax.rsqrt(nu + DAMPING**2 * jnp.mean(nu) + floor)
     ascent = _rotated(scaled, leaf.row_basis.mT, leaf.column_basis.mT)
 
     def including(covariance: jax.Array, rows: jax.Array, nu: jax.Array) -> jax.Array:
@@ -167,9 +168,10 @@ def _preconditioned(gradient: jax.Array, leaf: _Leaf, weight: jax.Array) -> tupl
             return covariance
         # Every column counts alike, or the few largest would choose the basis of the rows.
         spread = jnp.mean(nu, 0)
-        rows = rows * jnp.sqrt(jnp.mean(spread) / (spread + _DAMPING * jnp.mean(spread) + floor))
-        blocks = rows.reshape(*covariance.shape[:2], -1)
-        return optax.incremental_update(_einsum("kic,kjc->kij", blocks, blocks), covariance, weight)
+        rows = rows * jnp.sqrt(jnp.mean(spread) / (spread + DAMPING * jnp.mean(spread) + floor))
+        blocks = _squeezed(rows.reshape(*covariance.shape[:2], -1))
+        latest = _einsum("...ic,...jc->...ij", blocks, blocks)
+        return optax.incremental_update(latest, covariance, weight)
 
     leaf = leaf._replace(
         nu=nu.reshape(gradient.shape),
@@ -183,33 +185,26 @@ def _rotated(matrix: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Arra
     """rowsᵀ · matrix · columns, where both are block diagonal, or of size 1 for the identity."""
     shape = matrix.shape
     if rows.size > 1:
-        matrix = _einsum("kij,kic->kjc", rows, matrix.reshape(*rows.shape[:2], -1))
+        rows = _squeezed(rows)
+        matrix = _einsum("...ij,...ic->...jc", rows, matrix.reshape(*rows.shape[:-1], -1))
     if columns.size > 1:
-        matrix = _einsum("rki,kij->rkj", matrix.reshape(shape[0], *columns.shape[:2]), columns)
+        columns = _squeezed(columns)
+        matrix = _einsum("r...i,...ij->r...j", matrix.reshape(-1, *columns.shape[:-1]), columns)
     return matrix.reshape(shape)
+
+
+def _squeezed(blocks: jax.Array) -> jax.Array:
+    """XLA copies the operands of a batched product, even if the batch is one."""
+    return blocks[0] if len(blocks) == 1 else blocks
 
 
 @jax.jit
 def _refreshed(leaf: _Leaf) -> _Leaf:
-    row_basis, row_covariance, row_turn = _turned(leaf.row_basis, leaf.row_covariance)
-    column_basis, column_covariance, turn = _turned(leaf.column_basis, leaf.column_covariance)
+    row_basis, row_covariance, row_turn = turned(leaf.row_basis, leaf.row_covariance)
+    column_basis, column_covariance, turn = turned(leaf.column_basis, leaf.column_covariance)
     # Variances mix by the squares of the turn, as those of uncorrelated entries do.
     nu = _rotated(leaf.nu.reshape(_matrix_shape(leaf.nu.shape)), row_turn**2, turn**2)
     nu = nu.reshape(leaf.nu.shape)
     return _with_whole_rotations(
         _Leaf(nu, row_basis, column_basis, row_covariance, column_covariance)
     )
-
-
-def _turned(basis: jax.Array, covariance: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """One step of orthogonal iteration: the new basis, the covariance in it, and the turn to it."""
-    if basis.size == 1:
-        return basis, covariance, basis
-    variances = jnp.diagonal(covariance, axis1=1, axis2=2)
-    level = jnp.mean(variances, 1)[:, None, None] + jnp.finfo(basis.dtype).tiny
-    powered = _einsum("kij,kjl->kil", basis, covariance / level) + _DAMPING * basis
-    # The largest first, which is the order that the iteration tends to.
-    order = jnp.argsort(-variances)[:, None]
-    new, _ = jnp.linalg.qr(jnp.take_along_axis(powered, order, axis=2))
-    turn = _einsum("kij,kil->kjl", basis, new)
-    return new, _einsum("kij,kil,klm->kjm", turn, covariance, turn), turn

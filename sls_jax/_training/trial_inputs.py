@@ -15,7 +15,9 @@ ValueFn = Callable[[PyTree], jax.Array]
 
 _KEYWORDS = ("value", "grad", "value_fn")
 
-_HOW_TO_CALL = """Write
+_HOW_TO_CALL = """
+With flax's nnx.Optimizer, call sls.nnx_step(loss, model, optimizer, *batch) in place of nnx.grad
+and optimizer.update. With a tree of arrays, write
     value, grad = jax.value_and_grad(value_fn)(params)
     updates, opt_state = opt.update(
         grad, opt_state, params, value=value, grad=grad, value_fn=value_fn)

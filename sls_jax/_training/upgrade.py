@@ -9,6 +9,7 @@ import numpy as np
 from sls_jax._core.types import PyTree
 from sls_jax._training import progress
 from sls_jax._training.averaging import Path, by_path
+from sls_jax._training.soap import SoapState
 
 
 class RateState(NamedTuple):
@@ -37,9 +38,16 @@ def upgraded(saved: PyTree, fresh: PyTree) -> PyTree:
         >>> opt_state = sls.upgraded(pickle.loads(checkpoint), opt.init(params))
     """
     old, new = by_path(saved), by_path(fresh)
-    for root in [path[:-2] for path in old if path[-2:] == ("pace", "walked")]:
-        _from_release_0_1(old, new, root)
+    for root in [path[:-2] for path in old if path[-2:] == ("pace", "sizes")]:
+        if (*root, "pace", "walked") in old:
+            _from_release_0_1(old, new, root)
+        _fill(old, new, (*root, "pace"))  # such as what the floor and the ceiling need
+    for path, leaf in new.items():
+        if path[-2:] in (("hyperparams", "b1"), ("hyperparams", "b2")):  # of `inject_hyperparams`
+            old.setdefault(path, leaf)
     for path in sorted(old.keys() | new.keys()):
+        if _is_rotation(path, old, new):
+            continue
         shapes = [np.shape(tree[path]) if path in tree else "nothing" for tree in (old, new)]
         if shapes[0] != shapes[1]:
             raise ValueError(
@@ -56,6 +64,11 @@ def _placed_like(fresh: Any, saved: Any) -> Any:
     return jax.device_put(saved, fresh.sharding if fresh.committed else None)
 
 
+def _is_rotation(path: Path, old: dict[Path, Any], new: dict[Path, Any]) -> bool:
+    """SOAP works with blocks of any size, so a run goes on with those that it began with."""
+    return path in old and path in new and not set(path).isdisjoint(SoapState._fields[2:])
+
+
 def _from_release_0_1(old: dict[Path, Any], new: dict[Path, Any], root: Path) -> None:
     """The measurement begins from the gain that the sizes gave there."""
     former = RateState(*(old.pop((*root, "pace", field)) for field in RateState._fields))
@@ -68,7 +81,12 @@ def _from_release_0_1(old: dict[Path, Any], new: dict[Path, Any], root: Path) ->
         resumed = progress.resumed(jnp.median(gains, axis=-1).astype(alpha.dtype), alpha, noise)
         old |= {(*root, "progress", name): leaf for name, leaf in resumed._asdict().items()}
         old[*root, "pace", "rates"], old[*root, "pace", "sizes"] = former.rates, abs(former.sizes)
-    for field in "average", "pace", "progress":
-        for path, leaf in new.items():
-            if path[: len(root) + 1] == (*root, field):
-                old.setdefault(path, leaf)
+    for field in "average", "progress":
+        _fill(old, new, (*root, field))
+
+
+def _fill(old: dict[Path, Any], new: dict[Path, Any], branch: Path) -> None:
+    """What `old` lacks under `branch` starts afresh."""
+    for path, leaf in new.items():
+        if path[: len(branch)] == branch:
+            old.setdefault(path, leaf)

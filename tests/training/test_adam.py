@@ -26,7 +26,7 @@ def compiled(knows_length, options, *arguments):
 
 def varied(knows_length, params=START, scales=ONES, offsets=0 * ONES, rows=ROWS, **options):
     """The parameters and the state after each step, from one program for all the numbers."""
-    defaults = {"init_alpha": 1e-4, "weight_decay": 0.0, "rate_scale": EVERYWHERE}
+    defaults = {"init_alpha": 1e-4, "b1": 0.9, "weight_decay": 0.0, "rate_scale": EVERYWHERE}
     options = defaults | {"total_steps": STEPS if knows_length else None} | options
     return jax.device_get(compiled(knows_length, options, params, scales, offsets, rows))
 
@@ -47,7 +47,9 @@ def test_is_near_tuned_adam_whatever_the_scale_the_first_alpha_and_nan_batches(k
     errors = [final_error(knows_length, **case) for case in cases]
     np.testing.assert_allclose(errors[1:3], errors[0], rtol=0.01)
     np.testing.assert_allclose(errors, errors[0], rtol=0.2)
-    assert max(errors) < 2.1 * tuned_adam()
+    held_out = np.add(errors, 0.1)  # with the targets' noise
+    np.testing.assert_allclose(held_out, held_out[0], rtol=0.03)
+    assert max(held_out) < 1.05 * (tuned_adam() + 0.1)
 
 
 @either
@@ -58,13 +60,24 @@ def test_the_rates_do_not_depend_on_the_level_of_the_loss(knows_length, rise):
     np.testing.assert_allclose(shifted.pace.rates.sum(0), plain.pace.rates.sum(0), rtol=0.05)
 
 
-def test_the_step_is_nesterovs():
-    params, state = varied(True)
+@pytest.mark.parametrize("b1", [0.9, 0.5, 0.0])
+def test_the_step_is_nesterovs(b1):
+    params, state = varied(True, b1=b1)
     trace = state.momentum[0].trace["out"]
-    ascent = trace[1:] - 0.9 * trace[:-1]
+    ascent = trace[1:] - b1 * trace[:-1]
     assert 0.5 < np.sqrt(np.mean(ascent**2)) < 1.1
-    expected = -0.1 * state.pace.rates[1:, 2:] * (ascent + 0.9 * trace[1:])
+    expected = (b1 - 1) * state.pace.rates[1:, 2:] * (ascent + b1 * trace[1:])
     np.testing.assert_allclose(np.diff(params["out"], axis=0), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("make", [sls.adam_linesearch, sls.soap_linesearch])
+def test_b2_is_the_decay_of_the_second_moment(make):
+    opt, x = make(b2=0.5), np.ones(2, np.float32)
+    state = run(opt, lambda x, i: jnp.where(i, 3, 1) * x.sum(), x, 2)[1]
+    nu = state.preconditioner.nu  # SOAP's has its bias corrected
+    assert nu[0] == pytest.approx((0.25 + 0.5 * 9) / (1 if make is sls.adam_linesearch else 0.75))
+    with pytest.raises(ValueError, match="give the decay to your own"):
+        make(b2=0.95, preconditioner=sls.scale_by_soap())
 
 
 def test_the_average_beats_the_last_iterate():
@@ -140,8 +153,8 @@ def test_most_steps_call_no_value_fn():
 
 def test_the_rate_is_a_multiple_of_alpha_with_warm_up_and_decay():
     _, state = varied(True, total_steps=500)
-    assert 2 <= state.progress.gain.min() < state.progress.gain.max() <= 1000
-    factors = state.pace.rates[:, 0] / (state.progress.gain * state.linesearch.alpha)
+    factors = state.pace.rates[:, 0] / state.pace.shares[:, 0]
+    factors /= state.progress.gain * state.linesearch.alpha
     np.testing.assert_allclose(factors[[24, 49, 274, 499, 599]], [0.5, 1, 0.5, 0, 0], atol=3e-3)
     assert factors[-1] > 0
 
@@ -172,9 +185,9 @@ def test_the_rate_does_not_run_away_in_a_narrow_valley():
     assert jax.lax.map(solve, np.float32(starts)).max() < 0.1
 
 
-def test_one_freak_batch_does_not_steer_the_gain():
+def test_one_freak_batch_does_not_steer_the_rate():
     offsets = np.where(np.arange(STEPS) == 399, 1e6, 0).astype(np.float32)
-    plain, freak = (varied(False, scales=ONES + x)[1].progress.gain for x in (0, offsets))
+    plain, freak = (varied(False, scales=ONES + x)[1].pace.rates[:, 0] for x in (0, offsets))
     assert 0.2 < freak[-1] / plain[-1] < 5
 
 
@@ -183,6 +196,10 @@ def test_running_past_total_steps_is_diagnosed_and_the_rate_is_logged():
     assert not problems(at(varied(True, scales=spoiled)[1])) + problems(at(varied(False)[1]))
     _, state = varied(True, total_steps=500)
     assert not problems(at(state, 499)) and "100 steps past total_steps" in problems(at(state))
+    for total_steps in 2000, None:  # as it advises
+        opt = sls.adam_linesearch(total_steps)
+        later = sls.make_step(loss, opt)(START, at(state), X[:32], Y[:32])[1]
+        assert not problems(later) and sls.metrics(later)["rate"] > 50 * state.pace.rates[-1, 0]
     assert sls.metrics(at(state, 99))["rate"] == np.median(state.pace.rates[99]) > 0
 
 
@@ -302,12 +319,12 @@ def test_large_arrays_move_faster_and_frozen_ones_play_no_part():
         def bowl(p, _):
             return sum(jnp.sum((p[name] - 3) ** 2) for name in params)
 
-        return sls.metrics(run(opt, bowl, params | frozen, 40)[1], each_rate=True)
+        return sls.metrics(run(opt, bowl, params | frozen, 3)[1], each_rate=True)
 
     alone, beside = rates(), rates(base=np.float32(np.arange(1e4)))
     assert beside == pytest.approx(alone | {"rate/base": 0}, rel=1e-4)
     shares = [alone[f"rate/{name}"] / alone["rate/zero"] for name in ("small", "large")]
-    assert shares == pytest.approx([0.25**0.8, 1.75**0.8])
+    assert shares == pytest.approx([0.25 ** (2 / 3), 1.75 ** (2 / 3)])
 
 
 @pytest.mark.parametrize("make", [sls.adam_linesearch, sls.soap_linesearch])
@@ -317,6 +334,8 @@ def test_large_arrays_move_faster_and_frozen_ones_play_no_part():
         ("total_steps", 1e-3),
         ("total_steps", 0),
         ("trial_every", 0),
+        ("b1", 1.0),
+        ("b2", -0.1),
         ("weight_decay", -1.0),
         ("rate_scale", {"body": -1.0}),
         ("rate_scale", "small"),

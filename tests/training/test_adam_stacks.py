@@ -218,8 +218,9 @@ def test_any_values_gradients_and_trials_leave_parameters_alpha_and_delta_finite
             sls.adam_linesearch(10),
             "preconditioner.count preconditioner.nu momentum[0].trace average.mean "
             "average.num_averaged average.planned_steps num_steps gradient_unit pace.rates "
-            "pace.sizes pace.shares pace.idle_steps progress.gain progress.mean_progress "
-            "progress.mean_noise progress.spread",
+            "pace.sizes pace.shares pace.idle_steps pace.first_gradients pace.spans pace.walks "
+            "pace.distance progress.gain progress.mean_progress progress.mean_noise "
+            "progress.spread",
         ),
         (
             sls.accumulating_linesearch(),

@@ -221,3 +221,5 @@ def test_a_jam_at_a_kink_is_diagnosed_and_a_small_theta_cures_it():
     (jammed, state), (free, _) = solve(0.5), solve(0.1)
     assert loss(free, 0) < loss(jammed, 0) / 10
     assert "theta=0.1" in problems(state)
+    # The advice for an optimizer that has no theta.
+    assert loss(run(sls.adam_linesearch(1000), loss, START, 1000)[0], 0) < loss(jammed, 0) / 10

@@ -82,6 +82,32 @@ def test_nnx_step_with_a_stream_as_an_argument_auxiliary_output_and_a_nan_batch(
 
 
 @needs_nnx
+def test_the_error_under_nnx_optimizer_names_the_step_that_works(page):
+    model = nnx.Linear(4, 1, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, sls.adam_linesearch(100), wrt=nnx.Param)
+    with pytest.raises(TypeError, match=r"sls.nnx_step\(loss, model, optimizer, \*batch\)"):
+        optimizer.update(model, nnx.grad(page.nnx_loss)(model, page.x, page.y))
+    step = nnx.jit(lambda *inputs: sls.nnx_step(page.nnx_loss, *inputs))
+    values = [step(model, optimizer, page.x, page.y) for _ in range(100)]
+    assert values[-1] < values[0] / 100
+
+
+@needs_nnx
+def test_nnx_step_takes_a_model_that_gains_and_grows_a_variable(page):
+    class Sowing(nnx.Linear):
+        def __call__(self, x):
+            self.sow(nnx.Intermediate, "outputs", y := super().__call__(x))
+            return y
+
+    model = Sowing(4, 1, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, sls.stochastic_linesearch(), wrt=nnx.Param)
+    for rows in 8, 4:
+        value = sls.nnx_step(page.nnx_loss, model, optimizer, page.x[:rows], page.y[:rows])
+    first, second = jax.tree.leaves(model.outputs)
+    assert len(first) == 8 and value == pytest.approx(np.mean((second[:, 0] - page.y[:4]) ** 2))
+
+
+@needs_nnx
 def test_nnx_with_make_step(page):
     graph, params, rest = nnx.split(page.nnx_model, nnx.Param, ...)
 

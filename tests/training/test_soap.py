@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 from loops import run
 
 import sls_jax as sls
+from sls_jax._training.eigenbasis import turned
 
 rng = np.random.default_rng(0)
 LEFT, RIGHT = (np.linalg.qr(rng.normal(size=(n, n)))[0].astype(np.float32) for n in (8, 16))
@@ -30,11 +31,24 @@ def test_it_finds_the_bases_and_whitens_gradients_that_adam_cannot():
         soap.init(START),
         LEFT @ (SCALES * white) @ RIGHT.T,
     )
-    assert abs(np.diag(LEFT.T @ state.row_basis[0])).min() > 0.95
-    assert abs(np.diag(RIGHT.T @ state.column_basis[0])).min() > 0.9
-    np.testing.assert_allclose(state.row_basis[0].T @ state.row_basis[0], np.eye(8), atol=1e-5)
+    rows, columns = np.asarray(state.row_basis[0]), np.asarray(state.column_basis[0])
+    assert abs(LEFT.T @ rows).max(1).min() > 0.95  # in any order
+    assert abs(RIGHT.T @ columns).max(1).min() > 0.9
+    np.testing.assert_allclose(rows.T @ rows, np.eye(8), atol=1e-5)
     recovered = LEFT.T @ np.asarray(outputs[500:]) @ RIGHT
     assert np.mean((recovered - white[500:]) ** 2) < 0.05
+
+
+@pytest.mark.parametrize("rank", [1, 5, 128])
+def test_turns_stay_orthogonal_and_find_the_leading_eigenvector(rank):
+    factor = np.random.default_rng(rank).normal(size=(128, rank)) * 0.7 ** np.arange(rank)
+    covariance = np.float32(factor @ factor.T)
+    basis, rotated, turn = np.eye(128, dtype="f")[None], covariance[None], jax.jit(turned)
+    for _ in range(20):
+        basis, rotated, _ = jax.device_get(turn(basis, rotated))
+        np.testing.assert_allclose(basis[0].T @ basis[0], np.eye(128), atol=5e-5)
+    np.testing.assert_allclose(basis[0] @ rotated[0] @ basis[0].T, covariance, atol=5e-3)
+    assert rotated[0].diagonal().max() == pytest.approx(np.linalg.eigvalsh(covariance)[-1], 1e-3)
 
 
 def test_vectors_and_complex_arrays_are_divided_as_by_adam_and_zeros_stay():
@@ -63,10 +77,10 @@ def test_it_solves_an_ill_conditioned_problem_far_better_than_adam():
 @pytest.mark.parametrize(
     ("shape", "rows", "columns"),
     [
-        ((3, 3, 64, 128), (3, 192), (1, 128)),
-        ((128, 64, 3, 3), (1, 128), (3, 192)),
-        ((128_000, 1024), (1, 1), (4, 256)),
-        ((4096, 16384), (16, 256), (64, 256)),
+        ((3, 3, 64, 128), (6, 96), (1, 128)),
+        ((128, 64, 3, 3), (1, 128), (6, 96)),
+        ((128_000, 1024), (1, 1), (8, 128)),
+        ((4096, 16384), (32, 128), (128, 128)),
         ((1009, 100), (1, 1), (1, 100)),
         ((0, 4), (1, 1), (1, 1)),
     ],
@@ -76,7 +90,7 @@ def test_blocks_and_the_bound_on_memory(shape, rows, columns):
     state = jax.eval_shape(sls.scale_by_soap().init, jax.ShapeDtypeStruct(shape, jnp.float32))
     assert (state.row_basis.shape[:2], state.column_basis.shape[:2]) == (rows, columns)
     sides = np.prod(rows) + np.prod(columns)
-    assert sum(leaf.size for leaf in jax.tree.leaves(state)) <= np.prod(shape) + 2 * 256 * sides + 1
+    assert sum(leaf.size for leaf in jax.tree.leaves(state)) <= np.prod(shape) + 2 * 128 * sides + 1
 
 
 def test_blocks_are_preconditioned_apart():
@@ -121,6 +135,7 @@ def test_every_product_is_exact_on_any_platform_and_types_are_unchanged(x64):
     exported = export.export(jax.jit(step), platforms=("cpu", "cuda", "tpu"))(params, state)
     products = re.findall(r"stablehlo.dot_general.*", exported.mlir_module())
     assert products and all("HIGHEST, HIGHEST" in product for product in products)
+    assert "lapack" not in exported.mlir_module()
     after = exported.out_tree.unflatten(exported.out_avals)[:2]
     chex.assert_trees_all_equal_shapes_and_dtypes(after, (params, state))
 

@@ -122,16 +122,19 @@ MIDWAY = {
 }
 
 
-@pytest.mark.parametrize("name", MIDWAY)
-def test_a_network_saved_midway_by_pickle_orbax_or_flax_goes_on(name):
-    opt, path = MIDWAY[name], STORED / "optimizers-489b8d5" / name
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [("489b8d5", name) for name in MIDWAY] + [("f92751b", name) for name in list(MIDWAY)[:4]],
+)
+def test_a_network_saved_midway_by_pickle_orbax_or_flax_goes_on(release, name):
+    opt, path = MIDWAY[name], STORED / f"optimizers-{release}" / name
     saved = pickle.loads(path.with_suffix(".pickle").read_bytes())
     target = jax.device_put((networks.START, opt.init(networks.START)))
     packed = flax.serialization.msgpack_restore(path.with_suffix(".msgpack").read_bytes())
     params, state = upgraded = sls.upgraded(saved, target)
     for form in raw(path), packed, upgraded:
         chex.assert_trees_all_equal(upgraded, sls.upgraded(form, target))
-    for field in "trace", "nu":
+    for field in "trace", "nu", "row_basis", "column_covariance":
         kept = (optax.tree.get_all_with_path(tree, field) for tree in (saved, upgraded))
         chex.assert_trees_all_equal(*([value for _, value in found] for found in kept))
 
@@ -145,8 +148,34 @@ def test_a_network_saved_midway_by_pickle_orbax_or_flax_goes_on(name):
     assert not sls.diagnose(state).problems
 
 
-def test_a_state_that_needs_upgrading_and_a_wrong_target_are_named():
-    params, state = pickle.loads((STORED / "optimizers-489b8d5" / "adam_600.pickle").read_bytes())
+def test_a_state_with_injected_options_gains_b1_and_b2():
+    saved = pickle.loads((STORED / "optimizers-f92751b" / "injected.pickle").read_bytes())
+    opt = optax.inject_hyperparams(sls.adam_linesearch)(600)
+    params, state = sls.upgraded(saved, (networks.START, opt.init(networks.START)))
+    assert state.hyperparams["b1"] == pytest.approx(0.9) and state.count == 200
+    step = sls.make_step(networks.loss, opt)
+    for rows in networks.ROWS[200:]:
+        params, state, _ = step(params, state, networks.X[rows], networks.Y[rows])
+    assert networks.error(params) < 0.8 * networks.error(saved[0])
+
+
+def test_soap_goes_on_with_the_larger_blocks_that_it_was_saved_with():
+    w, saved = pickle.loads((STORED / "optimizers-f92751b" / "soap_wide.pickle").read_bytes())
+    opt, target = sls.soap_linesearch(60), np.linspace(-1, 1, w.size).reshape(w.shape)
+    state = sls.upgraded(saved, opt.init(w))
+    assert opt.init(w).preconditioner.column_basis.shape != saved.preconditioner.column_basis.shape
+    chex.assert_trees_all_equal(state.preconditioner, saved.preconditioner)
+    after = run(opt, lambda w, _: ((w - target) ** 2).mean(), w, 40, state)[0]
+    # It was saved just after a spike, which leaves the steps short for long.
+    assert np.mean((after - target) ** 2) < 0.7 * np.mean((w - target) ** 2)
+
+
+@pytest.mark.parametrize("release", ["489b8d5", "f92751b"])
+def test_a_state_that_needs_upgrading_and_a_wrong_target_are_named(release):
+    params, state = pickle.loads(
+        (STORED / f"optimizers-{release}" / "adam_600.pickle").read_bytes()
+    )
+    assert not sls.diagnose(state).problems
     with pytest.raises(ValueError, match="sls.upgraded"):
         sls.make_step(networks.loss, MIDWAY["adam_600"])(params, state, networks.X, networks.Y)
     with pytest.raises(ValueError, match="optimizer and model that were saved"):

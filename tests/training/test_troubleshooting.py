@@ -137,13 +137,48 @@ def test_a_collapse_is_diagnosed(make, cause, loss):
 def test_adam_linesearch_is_checked_and_diagnosed():
     opt = sls.adam_linesearch(weight_decay=0.1)
     sls.check_step(opt, W, value_fn=with_dropout, key=jax.random.key(0))
-    with pytest.raises(ValueError, match="ascent"):
+    with pytest.raises(ValueError, match="ascent.*remove what negates it"):
         sls.check_step(optax.chain(optax.sgd(1.0), opt), START, value_fn=quadratic)
     advance = jax.jit(
         lambda scale: run(opt, lambda w, i: scale * with_dropout(w, jax.random.key(i)), W, 500)[1]
     )
     assert not problems(advance(1.0))
     assert "NaN" in problems(advance(np.nan))
+
+
+def with_signs(w, _=None):
+    """Weights of ±1, with a straight-through gradient."""
+    signs = w + jax.lax.stop_gradient(jnp.sign(w) - w)
+    return jnp.mean((X @ (signs - np.sign(X[0]))) ** 2) + jnp.sum(
+        (signs - 0.9 * np.sign(X[0])) ** 2
+    )
+
+
+@pytest.mark.parametrize("make", [bare, sls.stochastic_linesearch])
+def test_a_surrogate_gradient_is_named_with_the_optimizers_that_take_it(make):
+    with pytest.raises(ValueError, match="straight-through.*adam_linesearch"):
+        sls.check_step(make(), W, value_fn=with_signs)
+    assert "straight-through" in problems(run(make(), with_signs, W, 500)[1])
+
+
+@pytest.mark.parametrize("make", [sls.accumulating_linesearch, sls.adam_linesearch])
+def test_theta_is_not_advised_where_there_is_none(make):
+    opt = make()
+
+    def body(carry, _):
+        return wired(opt, quadratic, *carry, value_fn=lambda x: quadratic(x) + 1e3), None
+
+    state = jax.lax.scan(body, (START, opt.init(START)), length=200)[0][1]
+    assert "check_step" in str(sls.diagnose(state)) and "theta" not in str(sls.diagnose(state))
+
+
+@pytest.mark.parametrize("make", [sls.adam_linesearch, sls.soap_linesearch])
+def test_those_optimizers_train_with_it_and_call_it_no_fault(make):
+    with pytest.warns(UserWarning, match="straight-through"):
+        sls.check_step(make(), W, value_fn=with_signs)
+    w, state = run(make(500), with_signs, W, 500)
+    np.testing.assert_array_equal(np.sign(w), np.sign(X[0]))
+    assert not problems(state) and "dropout" not in str(sls.diagnose(state))
 
 
 def test_skips_are_diagnosed():
