@@ -57,4 +57,5 @@ for _ in range(10):
 )
 def test_it_finishes(job):
     environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
+    environment["JAX_PLATFORMS"] = "cpu"
     subprocess.run([sys.executable, "-c", PREAMBLE + job], env=environment, timeout=240, check=True)

@@ -94,7 +94,8 @@ def _factorised(lapack: Callable[..., Output], *arrays: jax.Array) -> Output:
 
     There a batch waits for threads of XLA's own pool, so two batches at once can hang for good.
     """
-    one_at_a_time = jax.custom_batching.sequential_vmap(lapack)
+    # Through a lambda, or the defaults of `lapack` would be traced too.
+    one_at_a_time = jax.custom_batching.sequential_vmap(lambda *arrays: lapack(*arrays))
     return lax.platform_dependent(*arrays, cpu=one_at_a_time, default=lapack)
 
 

@@ -10,7 +10,7 @@ from sls_jax._core import transition, trees
 from sls_jax._core.types import PyTree
 from sls_jax._training import options
 
-_SIZE_POWER = 2 / 3  # an array's rate follows its size, but a size may be arbitrary
+_SIZE_POWER = 0.5  # an array's rate follows its size, but a size may be arbitrary
 _WARMUP_FRACTION = 0.1  # the rate is measured while it is still too low to do harm
 _OPEN_WARMUP = 200  # steps, in a run of unknown length
 

@@ -324,7 +324,7 @@ def test_large_arrays_move_faster_and_frozen_ones_play_no_part():
     alone, beside = rates(), rates(base=np.float32(np.arange(1e4)))
     assert beside == pytest.approx(alone | {"rate/base": 0}, rel=1e-4)
     shares = [alone[f"rate/{name}"] / alone["rate/zero"] for name in ("small", "large")]
-    assert shares == pytest.approx([0.25 ** (2 / 3), 1.75 ** (2 / 3)])
+    assert shares == pytest.approx([0.25**0.5, 1.75**0.5])
 
 
 @pytest.mark.parametrize("make", [sls.adam_linesearch, sls.soap_linesearch])
