@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sls_jax._core import trees
 from sls_jax._core.backend import namespace
 from sls_jax._core.types import PyTree
 from sls_jax._objective.flatten import Layout
@@ -39,11 +40,7 @@ class Constraints(NamedTuple):
             return None
         if any(leaf.dtype.kind == "c" for leaf in layout.leaves):
             raise TypeError("bounds and l1 need real parameters. Split complex ones in two.")
-        if bounds is not None and not (isinstance(bounds, tuple | list) and len(bounds) == 2):
-            raise TypeError(
-                "bounds must be a pair (lower, upper), each None, a number, or a tree like params."
-            )
-        lower, upper = (None, None) if bounds is None else bounds
+        lower, upper = (None, None) if bounds is None else _sides(layout, bounds)
         found = cls(
             _vector("The lower bound", layout, lower, -np.inf, towards=np.inf),
             _vector("The upper bound", layout, upper, np.inf, towards=-np.inf),
@@ -86,6 +83,59 @@ class Constraints(NamedTuple):
         upper = xp.where(kinked & (side <= 0), xp.minimum(self.upper, 0), self.upper)
         held = ((x <= lower) & (slope >= 0)) | ((x >= upper) & (slope <= 0))
         return Face(lower, upper, xp.where(held, 0, slope), ~held)
+
+
+def _sides(layout: Layout, bounds: Any) -> tuple[PyTree, PyTree]:
+    """From `(lower, upper)`, or from scipy's `Bounds` or its pair for each parameter."""
+    size = sum(layout.sizes)
+    if hasattr(bounds, "lb") and hasattr(bounds, "ub"):
+        return _by_entry(layout, bounds.lb, -np.inf), _by_entry(layout, bounds.ub, np.inf)
+    count = len(bounds) if isinstance(bounds, tuple | list) or np.ndim(bounds) == 2 else 0
+    are_pairs = count == size and all(map(_is_pair, bounds))
+    if are_pairs and size != 2:
+        lower, upper = zip(*bounds, strict=True)
+        return _by_entry(layout, lower, -np.inf), _by_entry(layout, upper, np.inf)
+    if are_pairs and not _is_plainly_two_sides(bounds):
+        (a, b), (c, d) = bounds
+        raise ValueError(
+            "With two parameters, these bounds can be read in two ways. For a (low, high) pair for "
+            f"each parameter, write bounds=scipy.optimize.Bounds([{a}, {c}], [{b}, {d}]). For "
+            f"(lower, upper), write bounds=scipy.optimize.Bounds([{a}, {b}], [{c}, {d}])."
+        )
+    if count != 2 or not isinstance(bounds, tuple | list):
+        raise TypeError(
+            "bounds must be a pair (lower, upper), each None, a number, or a tree like params. "
+            f"Or give scipy's Bounds, or a (low, high) pair for each of the {size} parameters."
+        )
+    return bounds[0], bounds[1]
+
+
+def _is_pair(pair: Any) -> bool:
+    if type(pair) not in (tuple, list):
+        return getattr(pair, "shape", ()) == (2,)
+    return len(pair) == 2 and all(end is None or jnp.isscalar(end) for end in pair)
+
+
+def _is_plainly_two_sides(bounds: Any) -> bool:
+    """Two arrays, or a tuple of two lists as `curve_fit` takes."""
+    for_pairs = (tuple,) if isinstance(bounds, tuple) else (tuple, list)
+    return isinstance(bounds, tuple | list) and not any(type(side) in for_pairs for side in bounds)
+
+
+def _by_entry(layout: Layout, side: Any, default: float) -> PyTree:
+    """One number for all parameters, or one for each in the order in which they were given."""
+    entries = [default if entry is None else entry for entry in side]
+    numbers = (jnp if trees.is_traced(entries) else np).array(entries)
+    if numbers.size == 1:
+        return numbers.reshape(())
+    if numbers.size == sum(layout.sizes) and len(layout.leaves) == 1:
+        return layout.structure.unflatten([numbers.reshape(layout.leaves[0].shape)])
+    if numbers.size == len(layout.leaves) and isinstance(layout.like, tuple | list):
+        return layout.structure.unflatten(numbers)
+    raise ValueError(
+        f"These bounds have {numbers.size} entries on a side, so params must be one array or list "
+        "of that many numbers. For any other tree, give bounds=(lower, upper), each like params."
+    )
 
 
 def _vector(
