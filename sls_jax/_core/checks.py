@@ -2,10 +2,11 @@
 
 import math
 import numbers
+from collections.abc import Callable
 
 import jax
 
-from sls_jax._core.types import Scalar
+from sls_jax._core.types import PyTree, Scalar
 
 
 def require_between(
@@ -30,3 +31,14 @@ def require_positive(options: object, *names: str) -> None:
 def require_count(name: str, value: int, least: int = 1) -> None:
     if not isinstance(value, numbers.Integral) or value < least:
         raise ValueError(f"{name} must be an integer of at least {least}, but it is {value!r}.")
+
+
+def refusing_derivative(message: str) -> Callable[[PyTree], PyTree]:
+    """The identity, which raises a TypeError if it is differentiated."""
+
+    def refuse(*_: PyTree) -> PyTree:
+        raise TypeError(message)
+
+    identity = jax.custom_jvp(lambda tree: tree)
+    identity.defjvp(refuse)
+    return identity

@@ -37,7 +37,7 @@ def as_array(name: str, leaf: Any, first_row: int = 0) -> Any:
     """A JAX array, a NumPy array of numbers, or a CSR matrix. Only the last is checked in full."""
     if sparse.issparse(leaf):
         return _as_csr(name, leaf, first_row)
-    labels = getattr(leaf, "column_names" if hasattr(leaf, "num_rows") else "columns", None)
+    labels = getattr(leaf, "column_names" if _is_arrow(leaf) else "columns", None)
     labels = None if labels is None else list(labels)
     if not isinstance(leaf, np.ndarray | jax.Array):
         _refuse_text_and_dates(name, leaf, labels)
@@ -135,7 +135,7 @@ class Rounding:
 
 def _refuse_text_and_dates(name: str, leaf: Any, labels: Sequence[Any] | None) -> None:
     """By the dtype, since a frame turns a date into a number, and NumPy does so with "02139"."""
-    if hasattr(leaf, "num_rows"):  # Arrow
+    if _is_arrow(leaf):
         dtypes = leaf.schema.types
     else:
         dtypes = leaf.dtypes if labels else [getattr(leaf, "dtype", getattr(leaf, "type", None))]
@@ -145,6 +145,11 @@ def _refuse_text_and_dates(name: str, leaf: Any, labels: Sequence[Any] | None) -
                 f"{name}{_column([index], labels) if labels else ''} is not numbers: its dtype is "
                 f"{dtype}. {_ENCODE}"
             )
+
+
+def _is_arrow(leaf: Any) -> bool:
+    """By the class, since a pandas frame has an attribute for each of its columns."""
+    return hasattr(type(leaf), "num_rows")
 
 
 def _mixes_flags_and_numbers(frame: Any) -> bool:

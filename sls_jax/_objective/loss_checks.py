@@ -1,23 +1,19 @@
 """A look at the loss before anything runs: is it a scalar, and what does an example cost?"""
 
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Var
 
 from sls_jax._core import trees
 from sls_jax._core.types import PyTree
-from sls_jax._objective import sparse_products, tracing
+from sls_jax._objective import jaxprs, tracing
 
 Loss = Callable[..., jax.Array]
 
 _CHUNK_BYTES = 2**28
-_COPIES_IN_A_BRANCH = 4
-_PRODUCTS = "dot_general", "conv_general_dilated", "triangular_solve"
 
 
 class Cost(NamedTuple):
@@ -55,46 +51,19 @@ def _scalar(function: Loss, name: str, advice: str) -> Loss:
     return checked
 
 
-def cost(closed: Any, params: PyTree, example: PyTree) -> Cost:
-    first, count = (len(jax.tree.leaves(tree)) for tree in (params, example))
-    inputs = closed.jaxpr.invars[first : first + count]
-    made, work = _bytes(inputs), 0
-    for times, kept, read in _steps_from(inputs, closed.jaxpr):
+def cost(jaxpr: Any, params: PyTree, example: PyTree) -> Cost:
+    first, leaves = len(jax.tree.leaves(params)), jax.tree.leaves(example)
+    varying = [0 <= index - first < len(leaves) for index in range(len(jaxprs.input_types(jaxpr)))]
+    made, work = _bytes(leaves), 0
+    for times, kept, read in jaxprs.steps_from(jaxpr, varying):
         made += times * _bytes(kept)
         work += times * sum(map(_entries, [*kept, *read]))
     return Cost(max(2, _CHUNK_BYTES // (made + 1)), work)
 
 
-def _entries(variable: Any) -> int:
-    return math.prod(getattr(variable.aval, "shape", [0]))
+def _entries(array: Any) -> int:
+    return math.prod(getattr(array, "shape", [0]))
 
 
-def _bytes(variables: Sequence[Any]) -> int:
-    return sum(_entries(v) * v.aval.dtype.itemsize for v in variables if _entries(v))
-
-
-def _steps_from(inputs: Sequence[Any], jaxpr: Any, times: int = 1) -> Iterator[tuple[Any, ...]]:
-    """How often each step runs, the arrays that it makes, and the larger ones that it reads whole.
-
-    What depends on the parameters alone is left out, since it is made once for a whole chunk.
-    """
-    varying = set(inputs)
-    for equation in jaxpr.eqns:
-        name = equation.primitive.name
-        varies = [isinstance(given, Var) and given in varying for given in equation.invars]
-        if not any(varies):
-            continue
-        if name == "cond" and varies[0]:
-            # Each example takes its own branch, with its own copy of whatever the branches read.
-            shared = sparse_products.entry_types(equation)
-            varies = [given.aval not in shared for given in equation.invars]
-            yield times * _COPIES_IN_A_BRANCH, list(itertools.compress(equation.invars, varies)), []
-        varying.update(equation.outvars)
-        found = [p for p in jax.tree.leaves(equation.params) if hasattr(p, "eqns")]
-        if not found:
-            yield times, equation.outvars, equation.invars if name in _PRODUCTS else []
-        for inner in (getattr(p, "jaxpr", p) for p in found):
-            # Calls, loops and branches all take the last of their equation's inputs.
-            pairs = zip(reversed(inner.invars), reversed(varies), strict=False)
-            steps = equation.params.get("length", 1)  # a gradient keeps every step of a scan
-            yield from _steps_from([given for given, flag in pairs if flag], inner, times * steps)
+def _bytes(arrays: Sequence[Any]) -> int:
+    return sum(_entries(array) * array.dtype.itemsize for array in arrays if _entries(array))

@@ -63,11 +63,20 @@ def split_vectors(tree: PyTree, size: int, sharding: NamedSharding | None) -> Py
 
 
 def place_like(tree: PyTree, model: PyTree) -> PyTree:
-    return jax.tree.map(
-        lambda leaf, like: jax.device_put(leaf, like.sharding) if _named(like) else leaf,
-        tree,
-        model,
-    )
+    def place(leaf: Any, like: Any) -> Any:
+        return jax.device_put(leaf, like.sharding) if _is_placed(like) else leaf
+
+    return jax.tree.map(place, tree, model)
+
+
+def movable(array: jax.Array) -> Any:
+    """An array that is bound to one device, as one that joins others wherever they lie."""
+    if not _is_placed(array) or len(array.sharding.device_set) > 1:
+        return array
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        words = movable(jax.random.key_data(array))
+        return jax.random.wrap_key_data(words, impl=jax.random.key_impl(array))
+    return np.asarray(array)
 
 
 def to_host(tree: PyTree) -> PyTree:
@@ -107,8 +116,25 @@ def with_auto_axes(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
+def with_explicit_axes(
+    function: Callable[..., Any], mesh: Any, specs: Any = None
+) -> Callable[..., Any]:
+    """Arrays on Explicit axes mix with no others, so a function that closes over one runs there."""
+
+    def wrapped(*arguments: Any) -> Any:
+        auto = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+        with jax.sharding.use_abstract_mesh(auto):
+            return jax.sharding.explicit_axes(function, in_sharding=specs or jax.P())(*arguments)
+
+    return wrapped
+
+
 def _is_concrete(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+
+
+def _is_placed(leaf: Any) -> bool:
+    return _is_concrete(leaf) and leaf.committed
 
 
 def _named(leaf: Any) -> Any:

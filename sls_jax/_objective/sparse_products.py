@@ -22,6 +22,7 @@ from jax.interpreters import ad, batching, mlir
 _LEAST_PIECES = 64  # in a round of the loop, so that a long row in a small chunk takes few
 
 _times_p, _transposed_p = Primitive("sparse_times"), Primitive("sparse_transposed")
+PRIMITIVES = _times_p, _transposed_p
 
 
 def times(w: jax.Array, spans: jax.Array, values: jax.Array, columns: jax.Array) -> jax.Array:
@@ -34,14 +35,6 @@ def transposed(
 ) -> jax.Array:
     """Xᵀ·U for each group."""
     return _transposed_p.bind(u, spans, values, columns, length=width)
-
-
-def entry_types(eqn: Any) -> set[Any]:
-    """The types of the matrices' entries that an equation, or one nested in it, multiplies by."""
-    if eqn.primitive in (_times_p, _transposed_p):
-        return {entries.aval for entries in eqn.invars[2:]}
-    nested = (e for p in jax.tree.leaves(eqn.params) for e in getattr(p, "eqns", ()))
-    return set().union(*map(entry_types, nested))
 
 
 def _over_pieces(add: Callable[..., jax.Array], total: jax.Array, spans: jax.Array) -> jax.Array:
@@ -86,11 +79,16 @@ def _transposed(u: Any, spans: Any, values: Any, columns: Any, length: int) -> j
     return total.reshape(len(u), length, u.shape[2])
 
 
-def _batched(primitive: Primitive, arguments: Any, axes: Any, length: int) -> tuple[Any, int]:
+def _batched(primitive: Primitive, arguments: Any, axes: Any, length: int) -> tuple[Any, Any]:
     """A mapped axis joins k, the rows or the groups, whichever repeats the least work."""
     (dense, spans, *entries), (dense_axis, spans_axis, *entries_axes) = arguments, axes
-    if any(axis is not None for axis in entries_axes):
-        raise NotImplementedError("Sparse data cannot be mapped over. Loop over the matrices.")
+    # The matrix is never traced data. Only a mapped `cond` gives it an axis, of equal copies.
+    entries = [
+        array if axis is None else lax.index_in_dim(array, 0, axis, keepdims=False)
+        for array, axis in zip(entries, entries_axes, strict=True)
+    ]
+    if dense_axis is None and spans_axis is None:
+        return primitive.bind(dense, spans, *entries, length=length), None
     if spans_axis is None:
         dense = jnp.moveaxis(dense, dense_axis, 2)
         out = primitive.bind(dense.reshape(*dense.shape[:2], -1), spans, *entries, length=length)

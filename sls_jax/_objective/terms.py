@@ -1,13 +1,14 @@
 """What is minimised: the weighted mean of the examples' losses, plus a penalty."""
 
 import dataclasses
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from sls_jax._core.types import PyTree
-from sls_jax._objective import integers, loss_checks, sparse_rows, tracing, user_data
+from sls_jax._objective import loss_checks, overflow, sparse_rows, tracing, user_data
 from sls_jax._objective.loss_checks import Loss
 from sls_jax._objective.tracing import Program
 from sls_jax._objective.weights import Weighted
@@ -41,13 +42,20 @@ class Terms:
         )
         example = user_data.example_of(rows)
         program, values, jaxpr = loss_checks.traced(loss, params, example, args)
-        integers.require_no_overflow(jaxpr, params, rows, args)
         terms, held = cls(program, None), Held(values, None, stand_in)
         if penalty is not None:
             penalty = sparse_rows.without_entries(loss, loss_checks.checked_penalty(penalty))
             found = tracing.hoisted(penalty, params, *args)
             terms, held = cls(program, found.program), held._replace(penalty=found.values)
         return terms, (*args, held), loss_checks.cost(jaxpr, params, example)
+
+    def checked_start(
+        self, params: PyTree, data: Any, args: tuple[Any, ...], axis_name: Hashable | None = None
+    ) -> PyTree:
+        """`params`, unless the loss's integers wrap on some row of the arrays or the `Stream`."""
+        rows = data.rows if isinstance(data, Weighted) else data
+        given = *args[:-1], args[-1].loss
+        return overflow.checked_start(self.loss, params, rows, given, axis_name)
 
     def of_example(self, params: PyTree, example: PyTree, args: tuple[Any, ...]) -> jax.Array:
         *own, held = args

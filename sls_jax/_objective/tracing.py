@@ -1,12 +1,11 @@
 """A user's function as it is now: a program that keys compiled code, and the values that it reads.
 
 `jax.jit` keeps a function's first trace, and with it every variable that the function read. So the
-function is traced again at each call. Its numbers and arrays become an argument, and what is left
+function is traced afresh at each call. Its numbers and arrays become an argument, and what is left
 is compared with earlier programs.
 """
 
 import contextlib
-import functools
 import hashlib
 import weakref
 from collections.abc import Callable, Hashable
@@ -14,16 +13,25 @@ from typing import Any, NamedTuple
 
 import jax
 
+from sls_jax._core.checks import refusing_derivative
 from sls_jax._core.types import PyTree
+from sls_jax._objective import jaxprs, placement
 from sls_jax._objective.hoisting import Reader
 
+# JAX keeps a helper's trace under this context's value, and each reading of a loss has a new one.
+_context, _reading = jax.make_user_context(), object()
 _programs: "weakref.WeakValueDictionary[Hashable, Program]" = weakref.WeakValueDictionary()
+_without_derivative = refusing_derivative(
+    "A custom_jvp or custom_vjp in the loss closes over a traced value, so the fit has no "
+    "derivative in what the loss closes over. Make that value an argument of the rule."
+)
 
 
 class Program:
     """`program(*inputs, values)`. Traces that differ only in their values give the same object."""
 
     run: Callable[..., Any]
+    mesh: Any  # with Explicit axes, if the function closes over an array on one
 
     def __init__(self, key: Hashable) -> None:
         self.key = key
@@ -47,60 +55,107 @@ def chosen_precision() -> str:
     return getattr(jax.config, "jax_default_matmul_precision") or "highest"  # noqa: B009
 
 
+def as_last_read() -> contextlib.AbstractContextManager[Any]:
+    """JAX runs rules of derivatives long after the trace. Here they too meet no older trace."""
+    return _context(_reading)
+
+
 def hoisted(function: Callable[..., Any], *inputs: PyTree, has_gradient: bool = True) -> Traced:
     """Trace `function(*inputs)`, which is then `program(*inputs, values)` for these shapes.
 
     Inputs may be arrays, tracers or `ShapeDtypeStruct`s. With `has_gradient`, the result is a
     scalar that will be differentiated in the first input.
     """
-    if jax.sharding.get_abstract_mesh().manual_axes:  # a trace fixes what varies between replicas
-        return _whole(function, inputs, has_gradient)
-    jaxpr, result = _trace(function, inputs)
-    key, run = (reader := Reader()).read(jaxpr)
-    if reader.met_old_trace:  # JAX has kept a helper's trace, but not under a new axis name
-        jaxpr, result = _trace(function, inputs, axis_name=object())
-        key, run = (reader := Reader()).read(jaxpr)
-    structure, values = jax.tree.structure(result), reader.values()
+    global _reading
+    _reading = object()
+    jaxpr, structure, mesh = _on_its_mesh(function, inputs)
+    reader = Reader()
+    if mesh is None and not jax.sharding.get_abstract_mesh().manual_axes:
+        key, flat = reader.read(jaxpr)
+        values = reader.values()
 
-    def closure_free(*arguments: PyTree) -> PyTree:
-        return jax.tree.unflatten(structure, run(arguments[-1], *jax.tree.leaves(arguments[:-1])))
+        def run(*arguments: PyTree) -> PyTree:
+            return structure.unflatten(flat(arguments[-1], *jax.tree.leaves(arguments[:-1])))
 
-    if has_gradient and reader.rules:  # only the gradient shows what a rule reads
-        known = _gradient_key(key, tuple(reader.rules))
-        with contextlib.suppress(jax.errors.UnexpectedTracerError):
-            if not known:
-                gradient, _ = _trace(jax.grad(closure_free), (*inputs, values))
-                if not any(isinstance(const, jax.core.Tracer) for const in gradient.consts):
-                    known.append(Reader().key(gradient))
-        if not known:  # the rule closes over a traced value
-            return _whole(function, inputs, has_gradient)
-        key = key, *known
+    else:
+        key = reader.key(jaxpr)
+        run, values = _traced_for_each_type(function, len(inputs), jaxpr, mesh)
+
+    if has_gradient and reader.has_rules:  # only the gradient shows what a rule reads
+        try:
+            gradient, _ = _trace(jax.grad(run), (*inputs, values))
+        except jax.errors.UnexpectedTracerError:
+            gradient = None
+        if gradient is None or _tracers(gradient):
+            return _whole(function, inputs, jaxpr)
+        key = key, reader.key(gradient)
     key = key, structure, jax.tree.structure(inputs)
-    return Traced(_interned(key, closure_free), values, jaxpr)
+    return Traced(_interned(key, run, mesh), values, jaxpr)
 
 
-@functools.lru_cache(4)
-def _gradient_key(key: Hashable, rules: tuple[Any, ...]) -> list[Hashable]:
-    """A place for it. Rules are the same objects again if a library's `jit` has kept them."""
-    return []
+def _on_its_mesh(function: Callable[..., Any], inputs: PyTree) -> tuple[Any, Any, Any]:
+    """Its trace, and the mesh to enter, if it closes over an array on Explicit axes."""
+    mesh = jax.sharding.get_abstract_mesh()
+    try:
+        jaxpr, structure = _trace(function, inputs)
+    except ValueError as error:
+        if "context mesh" not in str(error):
+            raise
+    else:
+        meshes = (jax.typeof(array).sharding.mesh for array in _arrays(jaxpr))
+        explicit = [found for found in meshes if found.explicit_axes]
+        if not explicit or mesh.manual_axes or mesh.explicit_axes:
+            return jaxpr, structure, None
+        mesh = explicit[0]
+    return *_trace(placement.with_explicit_axes(function, mesh), inputs), mesh
 
 
-def _whole(function: Callable[..., Any], inputs: PyTree, has_gradient: bool) -> Traced:
-    """As `hoisted`, for a trace that cannot be run again. New values then compile again."""
-    jaxpr, _ = _trace(function, inputs)
-    shown = _trace(jax.value_and_grad(function), inputs)[0] if has_gradient else jaxpr
-    key = "whole", Reader().key(shown), jax.tree.structure(inputs)
-    return Traced(_interned(key, lambda *arguments: function(*arguments[:-1])), (), jaxpr)
+def _traced_for_each_type(function: Any, count: int, jaxpr: Any, mesh: Any) -> tuple[Any, PyTree]:
+    """Under `shard_map` or Explicit axes, a trace holds only for inputs that are split alike."""
+    arrays, traces = _arrays(jaxpr), {}
+
+    def run(*arguments: PyTree) -> PyTree:
+        *inputs, values = arguments
+        leaves = jax.tree.leaves(inputs)
+        if (types := tuple(map(jax.typeof, leaves))) not in traces:
+            traces[types] = _trace(function, inputs)
+        jaxpr, structure = traces[types]
+        given = dict(zip(map(id, arrays), values["arrays"], strict=True))
+        consts = [given.get(id(const), const) for const in jaxpr.consts]
+        return structure.unflatten(jaxprs.with_consts(jaxpr, consts, leaves))
+
+    values = {"arrays": list(map(placement.movable, arrays))}
+    if mesh is None:
+        return run, values
+    specs = {"arrays": [jax.typeof(array).sharding.spec for array in arrays]}
+    on_auto_axes = placement.with_explicit_axes(lambda values: values, mesh, (specs,))(values)
+    return placement.with_explicit_axes(run, mesh, (*[jax.P()] * count, specs)), on_auto_axes
 
 
-def _trace(function: Callable[..., Any], inputs: PyTree, axis_name: Hashable = __name__) -> Any:
-    # JAX keeps traces by the function's identity and by the axes in scope.
-    trace = jax.make_jaxpr(lambda *x: function(*x), axis_env=[(axis_name, 1)], return_shape=True)
-    with jax.default_matmul_precision(chosen_precision()):
-        return trace(*inputs)
+def _whole(function: Callable[..., Any], inputs: PyTree, jaxpr: Any) -> Traced:
+    """A rule that closes over a traced value cannot run again, so the function itself is called."""
+    gradient, _ = _trace(jax.value_and_grad(function), inputs)
+    key = Reader().key(gradient), jax.tree.structure(inputs)
+    program = _interned(key, lambda *arguments: function(*arguments[:-1]))
+    return Traced(program, _without_derivative({"arrays": _tracers(gradient)}), jaxpr)
 
 
-def _interned(key: Hashable, run: Callable[..., Any]) -> Program:
+def _arrays(jaxpr: Any) -> list[Any]:
+    return [const for const in jaxpr.consts if isinstance(const, jax.Array)]
+
+
+def _tracers(jaxpr: Any) -> list[Any]:
+    return [const for const in jaxpr.consts if isinstance(const, jax.core.Tracer)]
+
+
+def _trace(function: Callable[..., Any], inputs: PyTree) -> tuple[Any, Any]:
+    with as_last_read(), jax.default_matmul_precision(chosen_precision()):
+        jaxpr, result = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*inputs)
+    return jaxpr, jax.tree.structure(result)
+
+
+def _interned(key: Hashable, run: Callable[..., Any], mesh: Any = None) -> Program:
     program = _programs.setdefault(key, Program(key))
     program.run = run  # the rules of an earlier trace may read variables that have changed since
+    program.mesh = mesh
     return program

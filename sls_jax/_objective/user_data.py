@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import os
 import tempfile
 import warnings
@@ -18,7 +19,7 @@ from scipy import sparse
 from sls_jax._core import trees
 from sls_jax._core.types import PyTree
 from sls_jax._objective import data_checks, sparse_rows
-from sls_jax._objective.chunks import MAX_SAMPLE, Chunking
+from sls_jax._objective.chunks import MAX_SAMPLE, Chunking, rounded_down
 from sls_jax._objective.data_checks import Rounding, checked_rows, device_dtype, name_of
 from sls_jax._objective.sources import Arrays, HostArrays, HostTable, ShuffledCopy, Source
 
@@ -63,8 +64,8 @@ def _with_column_names(loss: Callable[..., Any], data: PyTree) -> Callable[..., 
                 raise
         rows, structure = jax.tree.flatten(example)
         pairs = zip(labels, rows, strict=True)
-        named = [dict(zip(names, row, strict=True)) if names else row for names, row in pairs]
-        return loss(params, jax.tree.unflatten(structure, named), *args)
+        by_name = [dict(zip(names, row, strict=True)) if names else row for names, row in pairs]
+        return loss(params, jax.tree.unflatten(structure, by_name), *args)
 
     return on_rows if any(labels) else loss
 
@@ -89,9 +90,9 @@ def example_of(data: PyTree) -> PyTree:
 
 def check_on_host(data: PyTree) -> None:
     """Check the NumPy arrays among the leaves, a block at a time."""
-    for name, leaf in _named(data):
+    for name, leaf in named(data):
         if isinstance(leaf, np.ndarray):
-            for block in blocks(leaf):
+            for block in _blocks(leaf):
                 checked_rows(name, leaf, block, device_dtype(leaf))
             Rounding(name).see(leaf).warn()
 
@@ -116,7 +117,7 @@ def load(data: PyTree, seed: Any, chunking: Chunking) -> ShuffledCopy:
         return ShuffledCopy(jax.device_put(copy), seed, chunking)
     check_on_host(data)
     source, suspects = _load_on_device(data, seed, chunking)
-    for (name, leaf), (row, entries) in zip(_named(data), jax.device_get(suspects), strict=True):
+    for (name, leaf), (row, entries) in zip(named(data), jax.device_get(suspects), strict=True):
         if row < length(data):
             index = tuple(np.argwhere(~np.isfinite(entries))[0].tolist())
             raise data_checks.bad_entry(name, leaf, (row, *index), entries[index])
@@ -151,7 +152,7 @@ def spool(batches: Iterator[PyTree], max_rows: float | None) -> PyTree:
                 break
             if example is None:
                 example = example_of(batch)
-                for name, _ in _named(batch):
+                for name, _ in named(batch):
                     spools.append(_Spool(name, stack.enter_context(tempfile.TemporaryFile())))
             if example_of(batch) != example:
                 raise ValueError(
@@ -210,7 +211,7 @@ class _Spool:
         return stored
 
 
-def _named(data: PyTree) -> list[tuple[str, Any]]:
+def named(data: PyTree) -> list[tuple[str, Any]]:
     return [(name_of(path), leaf) for path, leaf in jax.tree.leaves_with_path(data)]
 
 
@@ -219,7 +220,7 @@ def _of_one_length(data: PyTree, first_row: int = 0) -> PyTree:
         lambda path, leaf: data_checks.as_array(name_of(path), leaf, first_row), data
     )
     if len({leaf.shape[0] for leaf in jax.tree.leaves(data)}) > 1:
-        listed = ", ".join(f"{name} has {leaf.shape[0]}" for name, leaf in _named(data))
+        listed = ", ".join(f"{name} has {leaf.shape[0]}" for name, leaf in named(data))
         raise ValueError(f"The data is ragged: every array needs the same length, but {listed}.")
     return data
 
@@ -231,9 +232,21 @@ def _is_on_host(leaf: Any) -> bool:
     return plain and [device.platform for device in leaf.sharding.device_set] == ["cpu"]
 
 
-def blocks(leaf: np.ndarray) -> list[slice]:
+def _blocks(leaf: np.ndarray) -> list[slice]:
     step = 1 + _BLOCK_BYTES // (4 + leaf[:1].nbytes)
     return [slice(start, min(start + step, len(leaf))) for start in range(0, len(leaf), step)]
+
+
+def in_equal_blocks(data: PyTree) -> Iterator[PyTree]:
+    """All rows, in blocks of one shape that may overlap. What lies on devices stays whole."""
+    leaves, rows = jax.tree.leaves(data), length(data)
+    if not all(map(_is_on_host, leaves)):
+        yield data
+        return
+    data = jax.tree.map(np.asarray, data)
+    size = rounded_down(min(_blocks(leaf)[0].stop for leaf in jax.tree.leaves(data)))
+    for start in np.minimum(range(0, rows, size), rows - size):
+        yield jax.tree.map(operator.itemgetter(slice(start, start + size)), data)
 
 
 def _shuffle_on_host(data: PyTree, seed: Any, chunking: Chunking) -> tuple[PyTree, np.ndarray]:
@@ -252,7 +265,7 @@ def _shuffle_on_host(data: PyTree, seed: Any, chunking: Chunking) -> tuple[PyTre
             slots[filled[block]] = _as_records(checked_rows(name, leaf, block, copy.dtype))
 
         # Rows are read in order and scattered, because data frames are stored by column.
-        parts = blocks(leaf)
+        parts = _blocks(leaf)
         list((pool.map if len(parts) > 1 else map)(place, parts))
         slots[empty] = slots[filled[0]]
         Rounding(name).see(leaf).warn()

@@ -57,7 +57,8 @@ def attached(data: Any, weights: Any, dtype: Any, axis_name: Hashable | None = N
         return Weighted(data, jnp.where(weights >= 0, weights / mean, jnp.nan))
     found = checked(weights, user_data.length(data))
     found = found / found.max()  # or their sum might overflow
-    return Weighted(data, placement.place_like((found / found.mean()).astype(dtype), weights))
+    shares = (found / found.mean()).astype(dtype)
+    return Weighted(data, placement.place_like(shares, placement.movable(weights)))
 
 
 def checked(weights: Any, rows: int, name: str = "weights") -> np.ndarray:

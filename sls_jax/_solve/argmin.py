@@ -50,7 +50,7 @@ def argmin(
     data: Any = None,
     args: tuple[Any, ...] = (),
     *,
-    bounds: tuple[PyTree, PyTree] | None = None,
+    bounds: Any = None,
     l1: PyTree = None,
     penalty: Loss | None = None,
     weights: Any = None,
@@ -88,6 +88,7 @@ def argmin(
     user_data.check_on_host(data)
     terms, (*own, held), cost = Terms.of(loss, penalty, layout.like, data, args)
     inputs = _Inputs(data, (*own, held._replace(stand_in=None)), Constraints.of(layout, bounds, l1))
+    params = terms.checked_start(params, data, inputs.args)
     problem = _Problem(terms, layout, cost.rows, tol, max_passes)
     return programs.compiled(_fit, problem)(params, inputs, seed_of(key))
 

@@ -66,7 +66,7 @@ def minimize(
     progress: bool | None = None,
     callback: Callable[[SolverState], Any] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
-    bounds: tuple[PyTree, PyTree] | None = None,
+    bounds: Any = None,
     l1: PyTree = None,
     penalty: Loss | None = None,
     weights: Any = None,
@@ -78,7 +78,8 @@ def minimize(
 
     Args:
         loss: `loss(params, example, *args)`, the scalar loss of one example. It is read anew
-            at each call. If only its numbers and arrays have changed, nothing compiles again.
+            at each call. New numbers and arrays compile nothing, but for a number inside JAX's
+            loops, branches, checkpoints or derivative rules.
         params: The starting point: a pytree of floating-point arrays.
         data: A pytree of arrays with one row for each example, or a stream `sample(key, n)` that
             returns such a pytree. Memory maps stay on the host. So does an iterator of batches,
@@ -96,7 +97,8 @@ def minimize(
         callback: Called with the solver's state after every trial. Return True to stop.
         checkpoint: A directory to save the run in as it goes, and to resume it from.
         bounds: `(lower, upper)`. Each is None, a number, or a tree like `params` with None, a
-            number or an array in place of any part. The loss is never evaluated outside.
+            number or an array in place of any part. Or scipy's `Bounds`, or its list of
+            `(low, high)` pairs. The loss is never evaluated outside.
         l1: A number or such a tree. Adds Σ l1·|w| to the mean loss, and to `result.value`.
         penalty: `penalty(params, *args)`, a smooth scalar that is added in the same way.
         weights: One for each row. A weight of 3 is the row three times, and 0 leaves it out.
@@ -126,6 +128,7 @@ def minimize(
             constraints.require_inside(layout, start)
         source, _table = plan.open(data, np.asarray(seed_of(key)))
         _require_concrete((source, args))  # under jit, or if a function closes over a tracer
+        plan.terms.checked_start(params, source if callable(data) else data, args)
         driver = driver_for(plan, Inputs(source, args, constraints))
         first = driver.start(params)
         run = Run(first, plan.limits(first, max_passes, max_samples, tol))

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from sls_jax._core import trees
+from sls_jax._core.checks import refusing_derivative
 from sls_jax._core.types import PyTree
 from sls_jax._objective import placement, user_data
 from sls_jax._objective.flatten import Layout
@@ -19,6 +19,11 @@ from sls_jax._solve.plan import Inputs, Limits, Plan, check_limits, prepared, se
 from sls_jax._solve.state import Progress, SolverState
 from sls_jax.methods._base import Method
 from sls_jax.methods._names import resolve
+
+_without_derivative = refusing_derivative(
+    "solver cannot be differentiated: the derivative of its trials is not that of the minimum. "
+    "Use sls.argmin, or apply jax.lax.stop_gradient to what you give the solver."
+)
 
 
 class Solver(NamedTuple):
@@ -33,7 +38,7 @@ def solver(
     max_passes: float | None = None,
     max_samples: float | None = None,
     tol: float | None = None,
-    bounds: tuple[PyTree, PyTree] | None = None,
+    bounds: Any = None,
     l1: PyTree = None,
     penalty: Loss | None = None,
     weights: Any = None,
@@ -73,6 +78,8 @@ def solver(
             inputs.constraints.require_inside(
                 plan.layout, plan.layout.flatten(placement.to_host(params))
             )
+        rows = inputs.source.data if isinstance(inputs.source, Arrays) else inputs.source
+        params = plan.terms.checked_start(params, rows, inputs.args, axis_name)
         return SolverState(plan.run(start, _without_data(inputs), params))
 
     @placement.with_auto_axes
@@ -116,16 +123,3 @@ def _advance(plan: Plan, inputs: Inputs, now: Progress, limits: Limits) -> Progr
         (now, jnp.bool_(False)),
     )
     return _without_derivative(after)  # a loss may also close over a traced value
-
-
-@jax.custom_jvp
-def _without_derivative(tree: PyTree) -> PyTree:
-    return tree
-
-
-@_without_derivative.defjvp
-def _refuse(*_: Any) -> Any:
-    raise TypeError(
-        "solver cannot be differentiated: the derivative of its trials is not that of the minimum. "
-        "Use sls.argmin, or apply jax.lax.stop_gradient to what you give the solver."
-    )

@@ -1,4 +1,4 @@
-"""Data as users hold it: frames of three libraries, integers, and losses that branch."""
+"""Data as users hold it: frames of three libraries, and losses that branch."""
 
 import datetime
 
@@ -53,49 +53,10 @@ def test_a_loss_reads_columns_by_name(library, way):
     np.testing.assert_allclose(found, least_squares(X, Y), atol=1e-3)
 
 
-N = np.arange(0, 2000, 20)
-WRAPS = {
-    "cube": (lambda n: n**3, N),
-    "product": (lambda n: n[0] * n[1], (1000 * N, N)),
-    "constant": (lambda n: 86_400 * -n * 365, N),
-    "powers": (lambda n: jnp.sum(n ** jnp.arange(4)), N),
-    "high power": (lambda n: jnp.sum(n ** jnp.array([1, 40])), 10**6 * N),
-    "unsigned": (lambda n: n * n * n, N.astype(np.uint64)),
-    "row": (lambda row: row[1] ** 3, np.c_[N % 2, N]),
-    "sum": (jnp.sum, np.full((9, 3), 2**30)),
-    "dot": (lambda row: row @ row, np.c_[N, 30 * N]),
-    "helper": (lambda n: jax.jit(jnp.square)(jnp.where(n > 5, 100 * n, 0)), N),
-    "branch": (lambda n: jax.lax.cond(n > 0, lambda: n**3, lambda: n), N),
-}
-FITS = {
-    "square": (lambda n: n**2 - n // 3 + n % 7, N),
-    "powers": (lambda n: jnp.sum(n ** jnp.arange(3)), N),
-    "powers of a row": (lambda row: jnp.sum(row[:, None] ** np.arange(3)), np.c_[N, -N]),
-    "converted": (lambda n: (1.0 * n) ** 3 + n.astype(float) ** 3, N),
-    "index": (lambda n: jnp.arange(4000)[2 * n + 1] ** 2, N),
-    "row": (lambda row: (lambda _, b: b**3 * row[1])(*row), np.c_[10**5 * N, N % 50]),
-    "duration": (lambda t: (t[1] - t[0]) ** 2, (10**6 * N, 10**6 * N + N)),
-    "remainder": (lambda n: (n % 1000) ** 3, 10**6 * N + N),
-    "seed": (lambda n: jax.random.randint(jax.random.key(n), (), 0, 9), 10**6 * N),
-    "hash": (lambda n: n.astype(jnp.uint32) * jnp.uint32(2654435761), N),
-}
-
-
-def start(function, data):
-    init, _ = sls.solver(lambda w, example: w * function(example))
-    return jax.eval_shape(lambda: init(0.0, data))
-
-
-@pytest.mark.parametrize("case", WRAPS)
-def test_integers_that_would_wrap_are_refused(case):
-    with pytest.raises(OverflowError, match=r"integers in data.*astype\(float\)"):
-        start(*WRAPS[case])
-
-
-@pytest.mark.filterwarnings("ignore:.*loses digits")
-@pytest.mark.parametrize("case", FITS)
-def test_integers_that_fit_are_taken(case):
-    assert start(*FITS[case]).value.shape == ()
+def test_a_column_may_be_called_num_rows():
+    frame = pd.DataFrame({"num_rows": [1.0, 2.0, 3.0], "seconds": [2.0, 4.0, 6.0]})
+    result = sls.minimize(lambda w, row: (w * row["num_rows"] - row["seconds"]) ** 2, 0.0, frame)
+    assert result.params == pytest.approx(2, 1e-4)
 
 
 def test_a_branch_that_is_not_taken_may_be_undefined_for_a_sparse_row():

@@ -8,6 +8,7 @@ from scipy import sparse
 import sls_jax as sls
 from sls_jax._objective import user_data
 from sls_jax._objective.flatten import Layout
+from sls_jax._objective.tracing import hoisted
 from sls_jax._solve.plan import Plan
 
 RNG = np.random.default_rng(0)
@@ -83,6 +84,31 @@ def test_a_full_row_does_not_make_a_matrix_or_a_chunk_dense():
 
     program = jax.jit(jax.grad(total)).lower(np.zeros(50_000), spans[:2048], args).compile()
     assert program.memory_analysis().temp_size_in_bytes < held
+
+
+def test_a_branch_for_each_row_does_not_copy_the_matrix():
+    def branching(w, row):
+        return jax.lax.cond(row @ w > 0, lambda: jnp.sin(row @ w), lambda: row @ w)
+
+    x = lopsided(50_000, 10)
+    loss, spans, args = user_data.prepared(branching, x, ())
+    program, values, _ = hoisted(loss, np.zeros(10), spans[0], *args)
+
+    def total(w, spans, args):
+        return jax.vmap(lambda span: program(w, span, *args, values))(spans).sum()
+
+    by_group = jax.jit(jax.vmap(jax.grad(total), (None, 0, None)))
+    compiled = by_group.lower(np.zeros(10), spans[:256].reshape(16, 16, 2), args).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < x.nnz
+
+
+def test_a_branch_inside_a_checkpoint_is_right_too():
+    def loss(w, example):
+        return jax.lax.cond(example[1] > 0, squared_error, squared_error, w, example)
+
+    x, y = lopsided(200, 5).tocsr(), RNG.normal(size=200)
+    found = sls.minimize(jax.checkpoint(loss), np.zeros(5), (x, y)).params
+    np.testing.assert_allclose(found, least_squares(x.toarray(), y), atol=1e-3)
 
 
 @pytest.mark.parametrize(("columns", "fewest", "most"), [(50, 512, 20_000), (100_000, 8, 32)])

@@ -1,13 +1,18 @@
 """A loss is read anew at each call, and its values are no part of the compiled program."""
 
 import dataclasses
+import functools
+from pathlib import Path
 
+import equinox
+import flax.linen
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from fits import before_claims, least_squares, regression, regression_stream, squared_error
 from jax import lax
+from jax.experimental.ode import odeint
 
 import sls_jax as sls
 from sls_jax._objective.tracing import hoisted
@@ -90,18 +95,21 @@ SHARED = {
     "plain": lambda knobs: knobs.plain,
     "jit": lambda knobs: jax.jit(lambda w: knobs.plain(w)),
     "helper": with_helper,
+    "key": with_key,
+}
+NESTED = {
     "checkpoint": lambda knobs: jax.checkpoint(lambda w: knobs.plain(w)),
     "cond": branched,
     "scan": scanned,
     "while": looped,
-    "key": with_key,
 }
-LOSSES = SHARED | {
+WITH_PYTHON = {
     "jvp": with_jvp,
     "vjp": with_vjp,
     "tracer in a rule": with_rule_that_closes_over_a_tracer,
     "callback": with_callback,
 }
+LOSSES = SHARED | NESTED | WITH_PYTHON
 
 
 @pytest.mark.parametrize("kind", LOSSES)
@@ -121,6 +129,108 @@ def test_a_changed_variable_is_seen_and_an_unchanged_loss_is_the_same_program(ki
 def test_a_new_closure_over_other_values_is_the_same_program(kind):
     one, other = (hoisted(SHARED[kind](Knobs(x, np.full(3, x))), W) for x in (1.0, 2.0))
     assert one.program is other.program
+
+
+@pytest.mark.parametrize("kind", NESTED)
+def test_so_is_one_whose_loop_or_branch_reads_other_arrays(kind):
+    one, other = (hoisted(NESTED[kind](Knobs(2.0, np.full(3, x))), W) for x in (1.0, 2.0))
+    assert one.program is other.program
+
+
+def by_odeint(knobs):
+    def inflow(level, time):
+        return knobs.number + 0 * level
+
+    return lambda w: w + odeint(inflow, 0.0, jnp.arange(2.0))[1]
+
+
+def by_diffrax(knobs):
+    dx = pytest.importorskip("diffrax")
+    term = dx.ODETerm(lambda t, y, _: knobs.number + 0 * y)
+    return lambda w: dx.diffeqsolve(term, dx.Euler(), 0.0, 1.0, 1.0, w, max_steps=1).ys[0]
+
+
+def by_piecewise(knobs):
+    pieces = [lambda w: w + knobs.number, lambda w: w + knobs.number]
+    return lambda w: jnp.piecewise(w, [w < 0], pieces)
+
+
+def by_flax(knobs):
+    class Model(flax.linen.Module):
+        def __call__(self, w):
+            return w + knobs.number
+
+    return functools.partial(jax.jit(Model().apply), {})
+
+
+def by_installed_package(knobs):
+    path = Path(jax.__file__).parents[1] / "my_lab" / "model.py"
+    return jax.jit(eval(compile("lambda w: w + knobs.number", path, "eval"), {"knobs": knobs}))
+
+
+KEEP_TRACES = {
+    "odeint": by_odeint,
+    "diffrax": by_diffrax,
+    "piecewise": by_piecewise,
+    "flax": by_flax,
+    "installed package": by_installed_package,
+    "filter_jit": lambda knobs: equinox.filter_jit(lambda w: w + knobs.number),
+    "inlined jit": lambda knobs: jax.jit(lambda w: w + knobs.number, inline=True),
+}
+
+
+@pytest.mark.parametrize("library", KEEP_TRACES)
+def test_a_changed_variable_is_seen_through_code_that_keeps_its_traces(library):
+    shifted = KEEP_TRACES[library](knobs := Knobs(1.0))
+    for knobs.number in (1.0, 5.0):
+        program, values, _ = hoisted(lambda w: shifted(w) ** 2, np.float32(0))
+        assert jax.jit(program)(np.float32(2), values) == pytest.approx((2 + knobs.number) ** 2)
+
+
+def test_a_changed_variable_is_seen_through_a_helper_of_a_rule():
+    knobs = Knobs(1.0)
+    slope = jax.jit(lambda w: 2 * (w - knobs.number))
+    loss = jax.custom_vjp(lambda w: (w - knobs.number) ** 2)
+    loss.defvjp(lambda w: (loss(w), w), lambda w, cotangent: (cotangent * slope(w),))
+    for knobs.number in (1.0, 3.0):
+        assert sls.minimize(loss, 0.0).params == pytest.approx(knobs.number, 1e-3)
+        assert sls.argmin(loss, 0.0).params == pytest.approx(knobs.number, 1e-3)
+
+
+def test_a_new_rule_for_one_of_jaxs_own_functions_is_another_program():
+    def loss_with(slope):
+        square = jax.custom_jvp(jnp.square)
+        square.defjvp(lambda w, dw: (jnp.square(w[0]), slope * w[0] * dw[0]))
+        return square
+
+    first, again, other = (hoisted(loss_with(slope), 1.0).program for slope in (2.0, 2.0, -2.0))
+    assert first is again and first is not other
+
+
+def test_a_ref_is_read_as_it_is_now(tmp_path):
+    target = jax.new_ref(jnp.ones(3))
+
+    def loss(w):
+        return jnp.sum((w - target[...]) ** 2)
+
+    for value in (1.0, 2.0):
+        target[...] = jnp.full(3, value)
+        np.testing.assert_allclose(sls.minimize(loss, W, checkpoint=tmp_path).params, value, 1e-4)
+        np.testing.assert_allclose(sls.argmin(loss, W).params, value, 1e-4)
+    slope = jax.grad(lambda a: sls.argmin(lambda w: loss(w - a), W).params[0])(1.0)
+    assert slope == pytest.approx(1)
+
+
+def test_so_is_one_that_each_row_looks_up(tmp_path):
+    table = jax.new_ref(jnp.zeros(2))
+
+    def loss(w, index):
+        return (w - table[index]) ** 2
+
+    for value in (1.0, 2.0):
+        table[...] = jnp.array([0, 2 * value])
+        found = sls.minimize(loss, 0.0, np.arange(2), checkpoint=tmp_path).params
+        assert found == pytest.approx(value, 1e-4)
 
 
 def test_another_callback_is_another_program():

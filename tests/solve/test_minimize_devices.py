@@ -1,5 +1,6 @@
 """`minimize` and the pure solver on eight devices, and on two processes."""
 
+import contextlib
 import re
 import socket
 import subprocess
@@ -114,6 +115,62 @@ def test_the_first_state_is_sharded_as_later_ones_are(monkeypatch):
 def test_host_data_under_a_set_mesh():
     with jax.set_mesh(mesh_of(AxisType.Explicit)):
         assert sls.minimize(logistic, START, DATA).success
+
+
+CLOSURES = {
+    "one device": lambda mesh: jax.devices()[1],
+    "replicated": lambda mesh: NamedSharding(mesh, P()),
+    "split": lambda mesh: NamedSharding(mesh, P("data")),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "place", "is_set"),
+    [
+        (AxisType.Auto, "one device", False),
+        (AxisType.Auto, "split", False),
+        (AxisType.Explicit, "replicated", False),
+        (AxisType.Explicit, "replicated", True),
+    ],
+)
+def test_a_closure_beside_sharded_data(kind, place, is_set, programs):
+    def loss(w, example):
+        return logistic(w * scale, example)
+
+    mesh = mesh_of(kind)
+    scale = jax.device_put(np.full(COLUMNS, 2, np.float32), CLOSURES[place](mesh))
+    data = jax.device_put(DATA, NamedSharding(mesh, P("data")))
+    with jax.set_mesh(mesh) if is_set else contextlib.nullcontext():
+        result = sls.minimize(loss, START, data)
+    assert result.success and logistic_gap(2 * np.asarray(result.params), *DATA) < 1e-6
+    for compiled in programs.values():
+        assert_no_device_holds_the_data(compiled)
+
+
+def test_a_closure_on_an_explicit_mesh_beside_host_data_and_under_grad():
+    def fit(door, scale):
+        return door(lambda m, y: (m - scale * (y + 1)) ** 2, 0.0, np.array([0, 2])).params
+
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        scale = jax.device_put(np.float32(3), P())
+        assert fit(sls.minimize, scale) == pytest.approx(6)
+        assert jax.jit(jax.grad(lambda scale: fit(sls.argmin, scale)))(scale) == pytest.approx(2)
+        spread = sls.covariance(lambda m, y: (m - scale * y) ** 2, 6.0, np.arange(5.0))
+        assert spread.matrix[0, 0] == pytest.approx(9 * 2 / 5)
+
+
+def test_sharded_integers_are_checked_where_they_lie():
+    split = NamedSharding(mesh_of(AxisType.Auto), P("data"))
+    y, labels = jax.device_put((DATA[0][:, 0], np.arange(ROWS, dtype=np.int32) % 3), split)
+    assert sls.minimize(lambda w, row: (w[row[1]] - row[0]) ** 2, np.zeros(3), (y, labels)).success
+    assert labels._npy_value is None  # where JAX keeps the whole array, once NumPy has asked for it
+    with pytest.raises(OverflowError):
+        sls.minimize(lambda w, label: (w - label * 2**30) ** 2, 0.0, labels)
+
+
+def test_a_fit_comes_back_on_the_device_of_its_start():
+    start, data = jax.device_put((START, DATA), jax.devices()[1])
+    assert sls.minimize(logistic, start, data).params.devices() == {jax.devices()[1]}
 
 
 def finish(step, state, data):

@@ -13,7 +13,7 @@ import numpy as np
 from sls_jax._core import trees
 from sls_jax._core.types import PyTree
 from sls_jax._curvature import hessian
-from sls_jax._objective import integers, loss_checks, precision, programs, user_data
+from sls_jax._objective import jaxprs, loss_checks, overflow, precision, programs, user_data
 from sls_jax._objective.chunks import rounded_up
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.loss_checks import Loss
@@ -48,11 +48,13 @@ class Sweeps:
             like, example = _shapes(params, data, wide)
             layout = Layout(jax.tree.structure(like), tuple(jax.tree.leaves(like)))
             loss, values, jaxpr = loss_checks.traced(loss, like, example, args)
-            integers.require_no_overflow(jaxpr, like, data, args)
+            start = jax.tree.map(lambda p, kind: np.asarray(p, kind.dtype), params, like)
+            overflow.checked_start(loss, start, data, (*args, values))
             affordable = loss_checks.cost(jaxpr, like, example).rows // min(DIRECTIONS, layout.size)
             most = min(_MAX_ROWS if wide else _MAX_NARROW_ROWS, rounded_up(len(units.rows)))
             rows = max(1, min(affordable, _MAX_ENTRIES // layout.size, most))
-            eps = max(float(jnp.finfo(dtype).eps) for dtype in [layout.dtype, *_narrowings(jaxpr)])
+            dtypes = layout.dtype, *jaxprs.float_casts(jaxpr)
+            eps = max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
             yield cls(
                 loss, layout, data, example, jax.device_put((*args, values)), units, rows, eps
             )
@@ -134,7 +136,7 @@ def _can_widen(loss: Loss, params: PyTree, data: PyTree, args: tuple[Any, ...]) 
 
     def draws(wide: bool) -> list[int]:
         jaxpr = jax.make_jaxpr(jax.grad(lambda *x: loss(*x)))(*_shapes(params, data, wide), *args)
-        return [eqn.params["bit_width"] for eqn in _equations(jaxpr, "random_bits")]
+        return jaxprs.random_widths(jaxpr)
 
     try:
         with precision.float64(True):
@@ -142,21 +144,6 @@ def _can_widen(loss: Loss, params: PyTree, data: PyTree, args: tuple[Any, ...]) 
     except Exception:  # if the loss is at fault, it fails again in the user's own precision
         return False
     return not found or found == draws(False)
-
-
-def _narrowings(jaxpr: Any) -> Iterator[Any]:
-    for eqn in _equations(jaxpr, "convert_element_type"):
-        given, made = eqn.invars[0].aval, eqn.outvars[0].aval
-        if trees.is_inexact(given) and trees.is_inexact(made) and not given.weak_type:
-            yield made.dtype
-
-
-def _equations(jaxpr: Any, name: str) -> Iterator[Any]:
-    for eqn in getattr(jaxpr, "eqns", ()):
-        if eqn.primitive.name == name:
-            yield eqn
-        for param in jax.tree.leaves(eqn.params):
-            yield from _equations(param, name)
 
 
 def _shapes(params: PyTree, data: PyTree, wide: bool) -> tuple[PyTree, PyTree]:
