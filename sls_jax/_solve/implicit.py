@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
-from sls_jax._core.backend import norm
+from sls_jax._core import trees
+from sls_jax._core.backend import norm, once
 from sls_jax._curvature import dense, hessian
 from sls_jax._stopping.certificate import MOST_DENSE
 
@@ -30,7 +30,10 @@ def differentiable(
     solve: Callable[..., Solution], smooth: Callable[..., jax.Array]
 ) -> Callable[..., Solution]:
     """`solve(start, inputs, seed)` minimises `smooth(x, inputs)` under `inputs.constraints`."""
-    solved = jax.custom_jvp(solve)
+    tied = jax.custom_jvp(lambda found, inputs, start: found)
+
+    def solved(start: jax.Array, inputs: Any, seed: jax.Array) -> Solution:
+        return tied(solve(*lax.stop_gradient((start, inputs, seed))), inputs, start)
 
     def total(x: jax.Array, inputs: Any) -> jax.Array:
         if inputs.constraints is None:
@@ -39,7 +42,7 @@ def differentiable(
 
     @jax.default_matmul_precision("highest")  # JAX calls this later, outside the fit
     def derivative(primals: Any, tangents: Any) -> tuple[Solution, Solution]:
-        found, inputs = solved(*primals), primals[1]
+        found, inputs = tied(*primals), primals[1]
         x, free, (leaves, tree) = found.x, jnp.ones(len(found.x), bool), jax.tree.flatten(inputs)
         changes = dict(enumerate(jax.tree.leaves(tangents[1])))
         changes = {i: t for i, t in changes.items() if not isinstance(t, SymbolicZero)}
@@ -57,7 +60,7 @@ def differentiable(
 
         # Reverse mode and its transpose, because forward mode fails on a custom_vjp.
         outputs, pullback = jax.vjp(with_free_fixed, {i: leaves[i] for i in changes})
-        kept = jax.tree.map(lambda change: jnp.where(found.success, change, 0), changes)
+        kept = jax.tree.map(functools.partial(_zero_unless, found.success), changes)
         ((held, change, slope),) = jax.linear_transpose(pullback, outputs)((kept,))
         product = hessian.product(functools.partial(smooth, inputs=inputs), x)
         step = lax.custom_linear_solve(
@@ -68,12 +71,26 @@ def differentiable(
         )
         both = jnp.append(held + free * step, change)
         every = sum(change.sum().real.astype(x.dtype) for change in changes.values())
-        both += _nan_unless(found.success, jnp.zeros_like(both) + every)
-        no_tangent: Any = np.zeros((), jax.dtypes.float0)
-        return found, Solution(both[:-1], both[-1], no_tangent, 0 * found.passes, jnp.zeros_like(x))
+        both += _nan_unless(found.success, jnp.zeros_like(both) + every * _one_through(inputs, x))
+        unmoved = zero_from_primal(found, symbolic_zeros=True)
+        return found, unmoved._replace(x=both[:-1], value=both[-1])
 
-    solved.defjvp(derivative, symbolic_zeros=True)
+    tied.defjvp(derivative, symbolic_zeros=True)
     return solved
+
+
+def _zero_unless(success: jax.Array, change: jax.Array) -> jax.Array:
+    """But under `shard_map`, a change that all devices share must stay the same on each."""
+    kept = jnp.where(success, change, 0)
+    before, after = (jax.typeof(array).update(weak_type=False) for array in (change, kept))
+    return kept if before == after else change
+
+
+def _one_through(inputs: Any, x: jax.Array) -> jax.Array:
+    """One, with finite derivatives of every order in every input. Through it, those get NaN too."""
+    leaves = trees.inexact_leaves(inputs)
+    zeros = (jnp.where(jnp.isfinite(leaf), leaf - lax.stop_gradient(leaf), 0) for leaf in leaves)
+    return jnp.exp(sum(zero.sum().real.astype(x.dtype) for zero in zeros))
 
 
 def _nan_unless(success: jax.Array, change: jax.Array) -> jax.Array:
@@ -105,11 +122,18 @@ def _inverse(
     def scaled(vector: jax.Array) -> jax.Array:
         return free * product(free * vector / units) / units
 
+    def solve(target: jax.Array) -> jax.Array:
+        return jax.scipy.sparse.linalg.cg(scaled, target, tol=eps**0.75)[0]
+
     def by_krylov(_: Any, vector: jax.Array) -> jax.Array:
         size = jnp.maximum(norm(vector / units), jnp.finfo(x.dtype).tiny)
         target = free * vector / units / size
-        solution = jax.scipy.sparse.linalg.cg(scaled, target, tol=eps**0.75)[0]
-        solved = norm(scaled(solution) - target) <= eps**0.5
-        return jnp.where(solved, size * solution / units, jnp.nan)
+        solution = solve(target)
+        residual = target - scaled(solution)
+        # Round-off leaves a residual of eps times the condition number, however good the solution
+        # is. Then a step of iterative refinement measures the error itself.
+        correction = once(norm(residual) > eps**0.5, lambda: solve(residual), 0 * residual)
+        solved = norm(correction) <= eps**0.25 * norm(solution)
+        return jnp.where(solved, size * (solution + correction) / units, jnp.nan)
 
     return by_krylov

@@ -184,3 +184,86 @@ def test_many_parameters_agree_with_minimize_and_have_a_derivative():
     value, slope = jax.value_and_grad(size)(0.1)
     assert value == pytest.approx(by_minimize(0.1), rel=1e-3)
     assert slope == pytest.approx((by_minimize(0.105) - by_minimize(0.095)) / 0.01, rel=2e-2)
+
+
+@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
+@pytest.mark.parametrize("inner", [jax.jacfwd, jax.jacrev])
+def test_a_failed_fit_has_no_second_derivative_and_spoils_no_other(inner, outer):
+    def chosen(a, b, index):  # b / 2a, and a fit with no minimum
+        def one(sign):
+            return sls.argmin(lambda w: sign * a * w * w - b * w, 1.0).params
+
+        return jax.vmap(one)(jnp.array([1.0, -1.0]))[index]
+
+    second = jax.jit(outer(inner(chosen), (0, 1)))
+    np.testing.assert_allclose(second(2.0, 3.0, 0), [3 / 8, -1 / 8], rtol=1e-4)
+    assert np.isnan(second(2.0, 3.0, 1)).all()
+
+
+def test_the_derivative_of_a_stiff_smoother_with_many_parameters():
+    size, strength = 200, 1e4
+    y = np.sin(np.linspace(0, 6, size)) + 0.3 * np.random.default_rng(0).normal(size=size)
+
+    def trend(y):  # Hodrick and Prescott's
+        def loss(u):
+            return jnp.sum((u - y) ** 2) + strength * jnp.sum(jnp.diff(u, 2) ** 2)
+
+        return sls.argmin(loss, jnp.zeros(size)).params[50]
+
+    second = np.diff(np.eye(size), 2, axis=0)
+    expected = np.linalg.inv(np.eye(size) + strength * second.T @ second)[50]
+    np.testing.assert_allclose(jax.grad(trend)(y), expected, atol=1e-3 * expected.max())
+
+
+def by_closure(a):
+    rows = np.float32([1, 3])
+    return sls.argmin(lambda m, y: (m - a * y) ** 2, 0.0, rows, penalty=lambda m: a * m**2).params
+
+
+def by_args(a):
+    def loss(m, y, a):
+        return (m - a * y) ** 2 + a * m**2
+
+    return sls.argmin(loss, 0.0, np.float32([1, 3]), (a,)).params
+
+
+def sharded(function, **options):
+    mesh, split = jax.sharding.Mesh(jax.devices()[:2], "fits"), PartitionSpec("fits")
+    specs = {"in_specs": split, "out_specs": split}
+    return jax.jit(jax.shard_map(jax.vmap(function), mesh=mesh, **specs, **options))
+
+
+ON_DEVICES = {
+    "pmap": lambda fit: jax.pmap(jax.grad(fit)),
+    "shard_map": lambda fit: sharded(jax.grad(fit)),
+    "unchecked": lambda fit: sharded(jax.grad(fit), check_vma=False),
+    "from outside": lambda fit: jax.grad(lambda a: sharded(fit)(a).sum()),
+}
+
+
+@pytest.mark.parametrize("way", ON_DEVICES)
+@pytest.mark.parametrize("fit", [by_closure, by_args])
+def test_the_derivative_on_several_devices(fit, way):
+    a = np.float32([1, 3])  # the fit is 2a / (1 + a)
+    np.testing.assert_allclose(ON_DEVICES[way](fit)(a), 2 / (1 + a) ** 2, rtol=1e-4)
+
+
+def test_the_derivative_in_a_value_that_the_devices_share():
+    def total(a):
+        def fit(y):
+            return sls.argmin(lambda m, y: (m - a * y) ** 2, 0.0, y).params
+
+        return sharded(fit)(np.float32([[1, 3], [2, 6]])).sum()
+
+    assert jax.grad(total)(1.5) == pytest.approx(2 + 4)
+
+
+def test_a_rule_that_closes_over_a_traced_value_gives_a_fit_but_refuses_its_derivative():
+    def fit(a):
+        scaled = jax.custom_jvp(lambda w: a * w)
+        scaled.defjvp(lambda primals, tangents: (a * primals[0], a * tangents[0]))
+        return sls.argmin(lambda w: (scaled(w) - 1) ** 2, 0.0).params
+
+    assert jax.jit(fit)(4.0) == pytest.approx(1 / 4)
+    with pytest.raises(TypeError, match="argument of the rule"):
+        jax.grad(fit)(4.0)
