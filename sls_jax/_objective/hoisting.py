@@ -24,7 +24,7 @@ from sls_jax._objective import jaxprs, placement
 
 class Reader:
     def __init__(self) -> None:
-        self.has_rules = False  # of derivatives, which a jaxpr does not show
+        self.rules: list[Any] = []  # the equations with derivatives that a jaxpr does not show
         self._held: dict[str, list[Any]] = collections.defaultdict(list)
 
     def values(self) -> PyTree:
@@ -80,7 +80,7 @@ class Reader:
 
     def _params(self, eqn: Any) -> Hashable:
         if (function := jaxprs.without_rules(eqn)) is not None:
-            self.has_rules = True
+            self.rules.append(eqn)
             return self.key(function)
         return self._frozen(tuple(eqn.params.items()))
 

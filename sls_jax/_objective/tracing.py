@@ -6,6 +6,7 @@ is compared with earlier programs.
 """
 
 import contextlib
+import functools
 import hashlib
 import weakref
 from collections.abc import Callable, Hashable
@@ -16,10 +17,9 @@ import jax
 from sls_jax._core.checks import refusing_derivative
 from sls_jax._core.types import PyTree
 from sls_jax._objective import jaxprs, placement
+from sls_jax._objective.contexts import Reading
 from sls_jax._objective.hoisting import Reader
 
-# JAX keeps a helper's trace under this context's value, and each reading of a loss has a new one.
-_context, _reading = jax.make_user_context(), object()
 _programs: "weakref.WeakValueDictionary[Hashable, Program]" = weakref.WeakValueDictionary()
 _without_derivative = refusing_derivative(
     "A custom_jvp or custom_vjp in the loss closes over a traced value, so the fit has no "
@@ -51,53 +51,50 @@ class Traced(NamedTuple):
     jaxpr: Any
 
 
-def chosen_precision() -> str:
-    return getattr(jax.config, "jax_default_matmul_precision") or "highest"  # noqa: B009
-
-
-def as_last_read() -> contextlib.AbstractContextManager[Any]:
-    """JAX runs rules of derivatives long after the trace. Here they too meet no older trace."""
-    return _context(_reading)
-
-
 def hoisted(function: Callable[..., Any], *inputs: PyTree, has_gradient: bool = True) -> Traced:
     """Trace `function(*inputs)`, which is then `program(*inputs, values)` for these shapes.
 
     Inputs may be arrays, tracers or `ShapeDtypeStruct`s. With `has_gradient`, the result is a
     scalar that will be differentiated in the first input.
     """
-    global _reading
-    _reading = object()
-    jaxpr, structure, mesh = _on_its_mesh(function, inputs)
-    reader = Reader()
-    if mesh is None and not jax.sharding.get_abstract_mesh().manual_axes:
-        key, flat = reader.read(jaxpr)
-        values = reader.values()
+    with Reading() as reading:
+        jaxpr, structure, mesh = _on_its_mesh(reading, function, inputs)
+        reader = Reader()
+        if mesh is None and not jax.sharding.get_abstract_mesh().manual_axes:
+            key, flat = reader.read(jaxpr)
+            values = reader.values()
 
-        def run(*arguments: PyTree) -> PyTree:
-            return structure.unflatten(flat(arguments[-1], *jax.tree.leaves(arguments[:-1])))
+            def run(*arguments: PyTree) -> PyTree:
+                return structure.unflatten(flat(arguments[-1], *jax.tree.leaves(arguments[:-1])))
 
-    else:
-        key = reader.key(jaxpr)
-        run, values = _traced_for_each_type(function, len(inputs), jaxpr, mesh)
+        else:
+            key = reader.key(jaxpr)
+            run, values = _traced_for_each_type(function, len(inputs), jaxpr, mesh)
 
-    if has_gradient and reader.has_rules:  # only the gradient shows what a rule reads
-        try:
-            gradient, _ = _trace(jax.grad(run), (*inputs, values))
-        except jax.errors.UnexpectedTracerError:
-            gradient = None
-        if gradient is None or _tracers(gradient):
-            return _whole(function, inputs, jaxpr)
-        key = key, reader.key(gradient)
-    key = key, structure, jax.tree.structure(inputs)
+        key = key, structure, jax.tree.structure(inputs)
+        if has_gradient and reader.rules:  # only the gradient shows what a rule reads
+            known = _gradient_key(reading.value, key, tuple(reader.rules))
+            with contextlib.suppress(jax.errors.UnexpectedTracerError):
+                if not known:
+                    gradient, _ = reading.trace(jax.grad(run), (*inputs, values))
+                    known += [] if _tracers(gradient) else [reader.key(gradient)]
+            if not known:
+                return _whole(reading, function, inputs, jaxpr)
+            key = key, *known
     return Traced(_interned(key, run, mesh), values, jaxpr)
 
 
-def _on_its_mesh(function: Callable[..., Any], inputs: PyTree) -> tuple[Any, Any, Any]:
+@functools.lru_cache(4)
+def _gradient_key(context: object, key: Hashable, rules: tuple[Any, ...]) -> list[Hashable]:
+    """A place for it. The very same rules in the same context are JAX's own, and cannot change."""
+    return []
+
+
+def _on_its_mesh(reading: Reading, function: Any, inputs: PyTree) -> tuple[Any, Any, Any]:
     """Its trace, and the mesh to enter, if it closes over an array on Explicit axes."""
     mesh = jax.sharding.get_abstract_mesh()
     try:
-        jaxpr, structure = _trace(function, inputs)
+        jaxpr, structure = reading.trace(function, inputs)
     except ValueError as error:
         if "context mesh" not in str(error):
             raise
@@ -107,7 +104,7 @@ def _on_its_mesh(function: Callable[..., Any], inputs: PyTree) -> tuple[Any, Any
         if not explicit or mesh.manual_axes or mesh.explicit_axes:
             return jaxpr, structure, None
         mesh = explicit[0]
-    return *_trace(placement.with_explicit_axes(function, mesh), inputs), mesh
+    return *reading.trace(placement.with_explicit_axes(function, mesh), inputs), mesh
 
 
 def _traced_for_each_type(function: Any, count: int, jaxpr: Any, mesh: Any) -> tuple[Any, PyTree]:
@@ -118,7 +115,8 @@ def _traced_for_each_type(function: Any, count: int, jaxpr: Any, mesh: Any) -> t
         *inputs, values = arguments
         leaves = jax.tree.leaves(inputs)
         if (types := tuple(map(jax.typeof, leaves))) not in traces:
-            traces[types] = _trace(function, inputs)
+            with Reading() as reading:
+                traces[types] = reading.trace(function, inputs)
         jaxpr, structure = traces[types]
         given = dict(zip(map(id, arrays), values["arrays"], strict=True))
         consts = [given.get(id(const), const) for const in jaxpr.consts]
@@ -132,9 +130,9 @@ def _traced_for_each_type(function: Any, count: int, jaxpr: Any, mesh: Any) -> t
     return placement.with_explicit_axes(run, mesh, (*[jax.P()] * count, specs)), on_auto_axes
 
 
-def _whole(function: Callable[..., Any], inputs: PyTree, jaxpr: Any) -> Traced:
+def _whole(reading: Reading, function: Any, inputs: PyTree, jaxpr: Any) -> Traced:
     """A rule that closes over a traced value cannot run again, so the function itself is called."""
-    gradient, _ = _trace(jax.value_and_grad(function), inputs)
+    gradient, _ = reading.trace(jax.value_and_grad(function), inputs)
     key = Reader().key(gradient), jax.tree.structure(inputs)
     program = _interned(key, lambda *arguments: function(*arguments[:-1]))
     return Traced(program, _without_derivative({"arrays": _tracers(gradient)}), jaxpr)
@@ -146,12 +144,6 @@ def _arrays(jaxpr: Any) -> list[Any]:
 
 def _tracers(jaxpr: Any) -> list[Any]:
     return [const for const in jaxpr.consts if isinstance(const, jax.core.Tracer)]
-
-
-def _trace(function: Callable[..., Any], inputs: PyTree) -> tuple[Any, Any]:
-    with as_last_read(), jax.default_matmul_precision(chosen_precision()):
-        jaxpr, result = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*inputs)
-    return jaxpr, jax.tree.structure(result)
 
 
 def _interned(key: Hashable, run: Callable[..., Any], mesh: Any = None) -> Program:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import gc
+import sys
 from pathlib import Path
 
 import equinox
@@ -13,6 +15,7 @@ import pytest
 from fits import before_claims, least_squares, regression, regression_stream, squared_error
 from jax import lax
 from jax.experimental.ode import odeint
+from jax.extend.core import Jaxpr
 
 import sls_jax as sls
 from sls_jax._objective.tracing import hoisted
@@ -187,6 +190,66 @@ def test_a_changed_variable_is_seen_through_code_that_keeps_its_traces(library):
         assert jax.jit(program)(np.float32(2), values) == pytest.approx((2 + knobs.number) ** 2)
 
 
+def test_a_function_that_a_cache_comes_to_keep_is_still_read_anew():
+    knobs = Knobs(1.0)
+
+    def shifted(w):
+        return w + knobs.number
+
+    kept = jax.jit(shifted, inline=True)
+    for knobs.number, helper in enumerate([shifted, kept, kept, shifted, kept]):
+        program, values, _ = hoisted(helper, np.float32(0))
+        assert program(np.float32(0), values) == knobs.number
+
+
+def test_so_is_one_that_is_kept_by_a_trace_that_fails():
+    knobs = Knobs(1.0)
+    helper = jax.jit(lambda: jnp.float32(knobs.number))
+    with pytest.raises(ZeroDivisionError):
+        hoisted(lambda w: w * helper() + 1 / 0, 1.0)
+    knobs.number = 2.0
+    program, values, _ = hoisted(lambda w: w * helper(), 1.0)
+    assert program(1.0, values) == 2
+
+
+def test_a_debugger_keeps_its_hook():
+    def hook(*_):
+        return None
+
+    before = sys.gettrace()
+    sys.settrace(hook)
+    try:
+        hoisted(jnp.sum, W)
+        assert sys.gettrace() is hook
+    finally:
+        sys.settrace(before)
+
+
+def in_loops(w):
+    total, _ = lax.scan(lambda total, entry: (total + entry, None), 0.0, jax.vmap(lambda x: x)(w))
+    return lax.cond(total > 0, lambda: jnp.sin(total), lambda: total)
+
+
+WITHOUT_KEPT_HELPERS = {
+    "plain": lambda w: jnp.sum((w - 1) ** 2),
+    "JAX's rules": lambda w: jax.nn.softplus(w[0]) + jax.nn.relu(w[1]),
+    "linear algebra": lambda w: jnp.einsum("i,i", w, jnp.linalg.solve(jnp.diag(w), w)),
+    "loops": in_loops,
+}
+
+
+@pytest.mark.skipif(sys.gettrace() is not None, reason="a debugger or coverage has the hook")
+@pytest.mark.parametrize("kind", WITHOUT_KEPT_HELPERS)
+def test_to_read_a_loss_again_leaves_no_trace_behind(kind):
+    def jaxprs_after(readings):
+        for _ in range(readings):
+            hoisted(WITHOUT_KEPT_HELPERS[kind], W)
+        gc.collect()
+        return sum(type(found) is Jaxpr for found in gc.get_objects())
+
+    assert jaxprs_after(6) >= jaxprs_after(6)
+
+
 def test_a_changed_variable_is_seen_through_a_helper_of_a_rule():
     knobs = Knobs(1.0)
     slope = jax.jit(lambda w: 2 * (w - knobs.number))
@@ -195,6 +258,15 @@ def test_a_changed_variable_is_seen_through_a_helper_of_a_rule():
     for knobs.number in (1.0, 3.0):
         assert sls.minimize(loss, 0.0).params == pytest.approx(knobs.number, 1e-3)
         assert sls.argmin(loss, 0.0).params == pytest.approx(knobs.number, 1e-3)
+
+
+def test_so_is_one_in_a_rule_for_one_of_jaxs_own_functions_under_jit():
+    knobs, square = Knobs(1.0), jax.custom_jvp(jnp.square)
+    square.defjvp(lambda w, dw: (jnp.square(w[0]), knobs.number * dw[0]))
+    loss = jax.jit(square)
+    first = hoisted(loss, 1.0).program
+    knobs.number = 2.0
+    assert hoisted(loss, 1.0).program is not first
 
 
 def test_a_new_rule_for_one_of_jaxs_own_functions_is_another_program():
