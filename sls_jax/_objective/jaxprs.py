@@ -139,6 +139,8 @@ def in_float32(eqn: Any, operands: list[Any], floats: list[Any], dtype: Any) -> 
     name = eqn.primitive.name
     if name == "shift_left":
         return [floats[0] * 2 ** floats[1]]
+    if name == "shift_right_arithmetic":
+        return [floats[0] / 2 ** floats[1]]
     if name == "scatter-add":
         numbers, mode = eqn.params["dimension_numbers"], eqn.params["mode"]
         return [lax.scatter_add(floats[0], operands[1], floats[2], numbers, mode=mode)]
@@ -151,6 +153,12 @@ def in_float32(eqn: Any, operands: list[Any], floats: list[Any], dtype: Any) -> 
     except (TypeError, ValueError):
         return []
     return results if all(result.dtype == _FLOAT32 for result in results) else []
+
+
+def is_hashing(eqn: Any) -> bool:
+    """Whether it wants only its operands' bits, which are right even if they have wrapped."""
+    is_bitwise = eqn.primitive.name in ("and", "xor", "shift_right_logical")
+    return is_bitwise or jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.unsignedinteger)
 
 
 def look_inside(eqn: Any, operands: list[Any], flagged: Callable[..., Any]) -> Any:

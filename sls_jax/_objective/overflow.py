@@ -53,7 +53,8 @@ def checked_start(
             return params
     raise OverflowError(
         f"The loss computes with the integers in {' and '.join(names)}, and a result wraps around "
-        "in its dtype. Convert them with .astype(float), or use int64 with jax_enable_x64."
+        "in its dtype. Convert them with .astype(float), or use int64 with jax_enable_x64. "
+        "For a hash that wraps on purpose, convert them with .astype('uint32')."
     )
 
 
@@ -94,7 +95,7 @@ def _flagged(jaxpr: Any, inputs: list[Any], followed: Sequence[bool] = ()) -> tu
         results = jaxprs.bind(eqn, arrays)
         if (lost := _lost(eqn, operands, results)) is not None:
             return list(map(_Value, results, lost))
-        if not jnp.issubdtype(results[0].dtype, jnp.unsignedinteger):  # the start of a hash
+        if not jaxprs.is_hashing(eqn):
             use(operands)
         flags.append(jaxprs.look_inside(eqn, arrays, _flagged))
         return list(map(_Value, results))
