@@ -60,14 +60,17 @@ def new_problems():
     print_table(["Call", "Mean seconds", "Share of the first", "Calls that compiled"], rows)
 
 
+def _resident():
+    return int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
+
+
 def closures(count):
     data, rows = np.random.default_rng(0).normal(size=200), []
     for call in range(1, count + 1):
         sls.minimize(lambda mean, y, c=call: (mean - y - c) ** 2, 0.0, data, progress=False)
         if call == 1 or call % max(1, count // 10) == 0:
-            status, maps = (Path("/proc/self", name).read_text() for name in ("status", "maps"))
-            resident = int(re.search(r"VmRSS:\s*(\d+)", status)[1]) / 1000
-            rows.append([f"{call:,}", f"{resident:.0f}", f"{len(maps.splitlines()):,}"])
+            maps = Path("/proc/self/maps").read_text().splitlines()
+            rows.append([f"{call:,}", f"{_resident():.0f}", f"{len(maps):,}"])
     print_table(["Closures so far", "Resident MB", "Memory mappings"], rows)
 
 
@@ -94,18 +97,18 @@ def differential_equation():
 
     def clocks(call):
         gc.collect()
-        began = np.array([time.perf_counter(), time.process_time()])
+        began = np.array([time.perf_counter(), time.process_time(), _resident()])
         call()
-        return np.array([time.perf_counter(), time.process_time()]) - began
+        return np.array([time.perf_counter(), time.process_time(), _resident()]) - began
 
     start, context = np.ones(4, np.float32), jax.make_user_context()
     calls = {"One trace of the gradient": trace, "minimize again, for one pass": fit}
     rounds = [[clocks(call) for call in calls.values()] for _ in range(8)]
     rows = [
-        [name, f"{wall:.2f}", f"{cpu:.2f}"]
-        for name, (wall, cpu) in zip(calls, np.median(rounds[1:], 0), strict=True)
+        [name, *(f"{figure:.2f}" for figure in figures)]
+        for name, figures in zip(calls, np.median(rounds[1:], 0), strict=True)
     ]
-    print_table(["Call", "Median seconds", "CPU seconds"], rows)
+    print_table(["Call", "Median seconds", "CPU seconds", "MB kept"], rows)
 
 
 def main():

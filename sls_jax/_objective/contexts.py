@@ -76,13 +76,15 @@ def _watched(run: Callable[[], Any]) -> tuple[Any, list[CodeType] | None]:
     called = []
 
     def watch(frame: Any, *_: Any) -> None:
-        module = frame.f_globals.get("__name__")
-        if _is_library(module) or not _is_library(frame.f_back.f_globals.get("__name__")):
+        if _owner(frame.f_globals.get("__name__")) != "user":
             return
-        if frame.f_code in _kept:
-            sys.settrace(None)  # the outcome is known, and to watch slows the trace
-        elif not str(module).startswith("sls_jax."):
+        caller = frame.f_back
+        while (owner := _owner(caller.f_globals.get("__name__"))) == "wrapper":
+            caller = caller.f_back
+        if owner == "library":
             called.append(frame.f_code)
+            if frame.f_code in _kept:
+                sys.settrace(None)  # the outcome is known, and watching slows the trace
 
     sys.settrace(watch)
     try:
@@ -94,5 +96,9 @@ def _watched(run: Callable[[], Any]) -> tuple[Any, list[CodeType] | None]:
 
 
 @functools.cache
-def _is_library(module: str | None) -> bool:
-    return bool(_LIBRARIES.match(module or ""))
+def _owner(module: str | None) -> str:
+    if module == __name__:
+        return "reading"
+    if str(module).startswith("sls_jax."):
+        return "wrapper"
+    return "library" if _LIBRARIES.match(str(module)) else "user"

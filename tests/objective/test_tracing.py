@@ -18,6 +18,7 @@ from jax.experimental.ode import odeint
 from jax.extend.core import Jaxpr
 
 import sls_jax as sls
+from sls_jax._objective.loss_checks import checked_penalty
 from sls_jax._objective.tracing import hoisted
 
 W = np.array([0.5, 1.5, 2.5], np.float32)
@@ -178,6 +179,7 @@ KEEP_TRACES = {
     "flax": by_flax,
     "installed package": by_installed_package,
     "filter_jit": lambda knobs: equinox.filter_jit(lambda w: w + knobs.number),
+    "our own wrapper": lambda knobs: jax.jit(checked_penalty(lambda w: w + knobs.number)),
     "inlined jit": lambda knobs: jax.jit(lambda w: w + knobs.number, inline=True),
 }
 
