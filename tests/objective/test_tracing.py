@@ -1,15 +1,24 @@
 """A loss is read anew at each call, and its values are no part of the compiled program."""
 
 import dataclasses
+import functools
+import gc
+import sys
+from pathlib import Path
 
+import equinox
+import flax.linen
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from fits import before_claims, least_squares, regression, regression_stream, squared_error
 from jax import lax
+from jax.experimental.ode import odeint
+from jax.extend.core import Jaxpr
 
 import sls_jax as sls
+from sls_jax._objective.loss_checks import checked_penalty
 from sls_jax._objective.tracing import hoisted
 
 W = np.array([0.5, 1.5, 2.5], np.float32)
@@ -90,18 +99,21 @@ SHARED = {
     "plain": lambda knobs: knobs.plain,
     "jit": lambda knobs: jax.jit(lambda w: knobs.plain(w)),
     "helper": with_helper,
+    "key": with_key,
+}
+NESTED = {
     "checkpoint": lambda knobs: jax.checkpoint(lambda w: knobs.plain(w)),
     "cond": branched,
     "scan": scanned,
     "while": looped,
-    "key": with_key,
 }
-LOSSES = SHARED | {
+WITH_PYTHON = {
     "jvp": with_jvp,
     "vjp": with_vjp,
     "tracer in a rule": with_rule_that_closes_over_a_tracer,
     "callback": with_callback,
 }
+LOSSES = SHARED | NESTED | WITH_PYTHON
 
 
 @pytest.mark.parametrize("kind", LOSSES)
@@ -121,6 +133,178 @@ def test_a_changed_variable_is_seen_and_an_unchanged_loss_is_the_same_program(ki
 def test_a_new_closure_over_other_values_is_the_same_program(kind):
     one, other = (hoisted(SHARED[kind](Knobs(x, np.full(3, x))), W) for x in (1.0, 2.0))
     assert one.program is other.program
+
+
+@pytest.mark.parametrize("kind", NESTED)
+def test_so_is_one_whose_loop_or_branch_reads_other_arrays(kind):
+    one, other = (hoisted(NESTED[kind](Knobs(2.0, np.full(3, x))), W) for x in (1.0, 2.0))
+    assert one.program is other.program
+
+
+def by_odeint(knobs):
+    def inflow(level, time):
+        return knobs.number + 0 * level
+
+    return lambda w: w + odeint(inflow, 0.0, jnp.arange(2.0))[1]
+
+
+def by_diffrax(knobs):
+    dx = pytest.importorskip("diffrax")
+    term = dx.ODETerm(lambda t, y, _: knobs.number + 0 * y)
+    return lambda w: dx.diffeqsolve(term, dx.Euler(), 0.0, 1.0, 1.0, w, max_steps=1).ys[0]
+
+
+def by_piecewise(knobs):
+    pieces = [lambda w: w + knobs.number, lambda w: w + knobs.number]
+    return lambda w: jnp.piecewise(w, [w < 0], pieces)
+
+
+def by_flax(knobs):
+    class Model(flax.linen.Module):
+        def __call__(self, w):
+            return w + knobs.number
+
+    return functools.partial(jax.jit(Model().apply), {})
+
+
+def by_installed_package(knobs):
+    path = Path(jax.__file__).parents[1] / "my_lab" / "model.py"
+    return jax.jit(eval(compile("lambda w: w + knobs.number", path, "eval"), {"knobs": knobs}))
+
+
+KEEP_TRACES = {
+    "odeint": by_odeint,
+    "diffrax": by_diffrax,
+    "piecewise": by_piecewise,
+    "flax": by_flax,
+    "installed package": by_installed_package,
+    "filter_jit": lambda knobs: equinox.filter_jit(lambda w: w + knobs.number),
+    "our own wrapper": lambda knobs: jax.jit(checked_penalty(lambda w: w + knobs.number)),
+    "inlined jit": lambda knobs: jax.jit(lambda w: w + knobs.number, inline=True),
+}
+
+
+@pytest.mark.parametrize("library", KEEP_TRACES)
+def test_a_changed_variable_is_seen_through_code_that_keeps_its_traces(library):
+    shifted = KEEP_TRACES[library](knobs := Knobs(1.0))
+    for knobs.number in (1.0, 5.0):
+        program, values, _ = hoisted(lambda w: shifted(w) ** 2, np.float32(0))
+        assert jax.jit(program)(np.float32(2), values) == pytest.approx((2 + knobs.number) ** 2)
+
+
+def test_a_function_that_a_cache_comes_to_keep_is_still_read_anew():
+    knobs = Knobs(1.0)
+
+    def shifted(w):
+        return w + knobs.number
+
+    kept = jax.jit(shifted, inline=True)
+    for knobs.number, helper in enumerate([shifted, kept, kept, shifted, kept]):
+        program, values, _ = hoisted(helper, np.float32(0))
+        assert program(np.float32(0), values) == knobs.number
+
+
+def test_so_is_one_that_is_kept_by_a_trace_that_fails():
+    knobs = Knobs(1.0)
+    helper = jax.jit(lambda: jnp.float32(knobs.number))
+    with pytest.raises(ZeroDivisionError):
+        hoisted(lambda w: w * helper() + 1 / 0, 1.0)
+    knobs.number = 2.0
+    program, values, _ = hoisted(lambda w: w * helper(), 1.0)
+    assert program(1.0, values) == 2
+
+
+def test_a_debugger_keeps_its_hook():
+    def hook(*_):
+        return None
+
+    before = sys.gettrace()
+    sys.settrace(hook)
+    try:
+        hoisted(jnp.sum, W)
+        assert sys.gettrace() is hook
+    finally:
+        sys.settrace(before)
+
+
+def in_loops(w):
+    total, _ = lax.scan(lambda total, entry: (total + entry, None), 0.0, jax.vmap(lambda x: x)(w))
+    return lax.cond(total > 0, lambda: jnp.sin(total), lambda: total)
+
+
+WITHOUT_KEPT_HELPERS = {
+    "plain": lambda w: jnp.sum((w - 1) ** 2),
+    "JAX's rules": lambda w: jax.nn.softplus(w[0]) + jax.nn.relu(w[1]),
+    "linear algebra": lambda w: jnp.einsum("i,i", w, jnp.linalg.solve(jnp.diag(w), w)),
+    "loops": in_loops,
+}
+
+
+@pytest.mark.skipif(sys.gettrace() is not None, reason="a debugger or coverage has the hook")
+@pytest.mark.parametrize("kind", WITHOUT_KEPT_HELPERS)
+def test_to_read_a_loss_again_leaves_no_trace_behind(kind):
+    def jaxprs_after(readings):
+        for _ in range(readings):
+            hoisted(WITHOUT_KEPT_HELPERS[kind], W)
+        gc.collect()
+        return sum(type(found) is Jaxpr for found in gc.get_objects())
+
+    assert jaxprs_after(6) >= jaxprs_after(6)
+
+
+def test_a_changed_variable_is_seen_through_a_helper_of_a_rule():
+    knobs = Knobs(1.0)
+    slope = jax.jit(lambda w: 2 * (w - knobs.number))
+    loss = jax.custom_vjp(lambda w: (w - knobs.number) ** 2)
+    loss.defvjp(lambda w: (loss(w), w), lambda w, cotangent: (cotangent * slope(w),))
+    for knobs.number in (1.0, 3.0):
+        assert sls.minimize(loss, 0.0).params == pytest.approx(knobs.number, 1e-3)
+        assert sls.argmin(loss, 0.0).params == pytest.approx(knobs.number, 1e-3)
+
+
+def test_so_is_one_in_a_rule_for_one_of_jaxs_own_functions_under_jit():
+    knobs, square = Knobs(1.0), jax.custom_jvp(jnp.square)
+    square.defjvp(lambda w, dw: (jnp.square(w[0]), knobs.number * dw[0]))
+    loss = jax.jit(square)
+    first = hoisted(loss, 1.0).program
+    knobs.number = 2.0
+    assert hoisted(loss, 1.0).program is not first
+
+
+def test_a_new_rule_for_one_of_jaxs_own_functions_is_another_program():
+    def loss_with(slope):
+        square = jax.custom_jvp(jnp.square)
+        square.defjvp(lambda w, dw: (jnp.square(w[0]), slope * w[0] * dw[0]))
+        return square
+
+    first, again, other = (hoisted(loss_with(slope), 1.0).program for slope in (2.0, 2.0, -2.0))
+    assert first is again and first is not other
+
+
+def test_a_ref_is_read_as_it_is_now(tmp_path):
+    target = jax.new_ref(jnp.ones(3))
+
+    def loss(w):
+        return jnp.sum((w - target[...]) ** 2)
+
+    for value in (1.0, 2.0):
+        target[...] = jnp.full(3, value)
+        np.testing.assert_allclose(sls.minimize(loss, W, checkpoint=tmp_path).params, value, 1e-4)
+        np.testing.assert_allclose(sls.argmin(loss, W).params, value, 1e-4)
+    slope = jax.grad(lambda a: sls.argmin(lambda w: loss(w - a), W).params[0])(1.0)
+    assert slope == pytest.approx(1)
+
+
+def test_so_is_one_that_each_row_looks_up(tmp_path):
+    table = jax.new_ref(jnp.zeros(2))
+
+    def loss(w, index):
+        return (w - table[index]) ** 2
+
+    for value in (1.0, 2.0):
+        table[...] = jnp.array([0, 2 * value])
+        found = sls.minimize(loss, 0.0, np.arange(2), checkpoint=tmp_path).params
+        assert found == pytest.approx(value, 1e-4)
 
 
 def test_another_callback_is_another_program():
