@@ -25,7 +25,7 @@ from sls_jax._core.types import PyTree, Scalar
 from sls_jax._training import averaging, batch_trial, rates
 from sls_jax._training.rates import PaceState
 
-_REACH = 8.0  # a random walk at the ceiling would end so many first sizes away
+_REACH = 8.0  # a walk of T steps at the ceiling would end so many first sizes away
 _HEADROOM = 4.0  # the ceiling over the floor at least, so that a start that is too small can grow
 _FIRST_DISTANCE = 1e-3  # of the first size, so that a run whose trials all fail can begin to drift
 
@@ -49,7 +49,7 @@ def travelled(pace: PaceState, offset: PyTree) -> PaceState:
     """With the lengths that `offset` = x − x̄ shows."""
     squares = rates.mean_squares(offset, pace.sizes.dtype)
     moving = pace.shares > 0
-    # A random walk's mean square has a χ² law. Up to three standard errors above its mean is chance.
+    # A random walk's mean square has a χ² law. Three standard errors are put down to chance.
     chance = 1 + 3 * jnp.sqrt(2 / jnp.maximum(trees.counts(offset, squares.dtype), 1))
     drifts = jnp.maximum(squares - chance * pace.walks, 0) / jnp.where(moving, pace.shares, 1) ** 2
     drift = jnp.sqrt(jnp.sum(drifts * moving) / jnp.maximum(jnp.sum(moving), 1))
