@@ -17,6 +17,9 @@ from sls_jax._training.soap import scale_by_soap
 from sls_jax._training.trial_inputs import trained_part, trial_inputs
 
 _B2 = 0.99  # a memory short enough to follow α
+_SOAP_SCALE = (
+    0.75  # of the measured rate. It did better than 1 on most jobs, transformers above all
+)
 _LEAST_TRIALS = 32  # in a run of any age, so they are closer at the start
 
 _EARLIER_RELEASE = (
@@ -246,13 +249,18 @@ def soap_linesearch(
         b1=b1,
         weight_decay=weight_decay,
         mask=mask,
-        rate_scale=rate_scale,
+        rate_scale=jax.tree.map(_for_soap, rate_scale),
         preconditioner=_or_default(preconditioner, scale_by_soap, b2),
         init_alpha=init_alpha,
         max_alpha=max_alpha,
         trial_every=trial_every,
         axis_name=axis_name,
     )
+
+
+def _for_soap(factor: options.Scheduled) -> options.Scheduled:
+    options.require_factor("rate_scale", factor)
+    return lambda count: _SOAP_SCALE * options.at_step(factor, count)
 
 
 def _trusted(search: LinesearchState) -> jax.Array:

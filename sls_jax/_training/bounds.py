@@ -25,7 +25,7 @@ from sls_jax._core.types import PyTree, Scalar
 from sls_jax._training import averaging, batch_trial, rates
 from sls_jax._training.rates import PaceState
 
-_REACH = 8.0  # a walk of T steps at the ceiling would end so many first sizes away
+_REACH = 7.5  # a walk of T steps at the ceiling would end so many first sizes away
 _HEADROOM = 4.0  # the ceiling over the floor at least, so that a start that is too small can grow
 _FIRST_DISTANCE = 1e-3  # of the first size, so that a run whose trials all fail can begin to drift
 

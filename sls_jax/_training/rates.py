@@ -11,6 +11,7 @@ from sls_jax._core.types import PyTree
 from sls_jax._training import options
 
 _SIZE_POWER = 0.5  # an array's rate follows its size, but a size may be arbitrary
+_IDLE = 1e-4  # an array whose gradient has fallen so much further than another's counts as idle
 _WARMUP_FRACTION = 0.1  # the rate is measured while it is still too low to do harm
 _OPEN_WARMUP = 200  # steps, in a run of unknown length
 
@@ -22,7 +23,7 @@ class PaceState(NamedTuple):
         rates: The factor of each leaf's latest step: what a learning rate would have been.
         sizes: The standard deviation of each leaf's first entries.
         shares: Each leaf's multiple of the rate. Zero as long as it has had no gradient.
-        idle_steps: Since each leaf's latest gradient that was more than round-off beside its first.
+        idle_steps: Since each leaf's latest gradient that was not tiny beside its first.
         first_gradients: The absolute sum of each leaf's first gradient that was not zero.
         spans: How far a typical entry of each leaf has moved.
         walks: The mean square of each leaf's x − x̄, had its steps been a random walk.
@@ -82,7 +83,12 @@ def shared_out(pace: PaceState, totals: jax.Array) -> PaceState:
 def watched(pace: PaceState, totals: jax.Array) -> PaceState:
     """Count the idle steps. The gradient of a saturated softmax is tiny, but seldom zero."""
     first = jnp.where(pace.first_gradients > 0, pace.first_gradients, totals)
-    idle = (pace.shares > 0) & (totals <= transition.round_off(first))
+    left = jnp.where(first > 0, totals / first, 0)
+    # At a minimum all gradients fall together, which is no fault until they are round-off.
+    least = jnp.maximum(
+        _IDLE * jnp.minimum(jnp.max(left), 1), transition.round_off(jnp.ones_like(left))
+    )
+    idle = (pace.shares > 0) & (left <= least)
     return pace._replace(first_gradients=first, idle_steps=jnp.where(idle, pace.idle_steps + 1, 0))
 
 
