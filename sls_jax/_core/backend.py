@@ -99,7 +99,7 @@ def _factorised(lapack: Callable[..., Output], *arrays: jax.Array) -> Output:
     return lax.platform_dependent(*arrays, cpu=one_at_a_time, default=lapack)
 
 
-def eigh(matrix: Any) -> tuple[Any, Any]:
+def eigh(matrix: Any) -> Any:
     if namespace(matrix) is jnp:
         return _factorised(jnp.linalg.eigh, matrix)
     return np.linalg.eigh(matrix)
