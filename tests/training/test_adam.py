@@ -42,7 +42,7 @@ def final_error(*arguments, **options):
 @either
 def test_is_near_tuned_adam_whatever_the_scale_the_first_alpha_and_nan_batches(knows_length):
     spoiled = np.where(np.arange(STEPS) % 100 == 0, np.nan, ONES)
-    cases = [{"scales": scales} for scales in (ONES, 1e12 * ONES, 1e-12 * ONES, spoiled)]
+    cases = [{"scales": scales} for scales in (ONES, 1e13 * ONES, 1e-12 * ONES, spoiled)]
     cases += [{"init_alpha": 1e-7}, {"init_alpha": 1e2}]
     errors = [final_error(knows_length, **case) for case in cases]
     np.testing.assert_allclose(errors[1:3], errors[0], rtol=0.01)
