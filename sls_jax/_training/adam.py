@@ -17,9 +17,7 @@ from sls_jax._training.soap import scale_by_soap
 from sls_jax._training.trial_inputs import trained_part, trial_inputs
 
 _B2 = 0.99  # a memory short enough to follow α
-_SOAP_SCALE = (
-    0.75  # of the measured rate. It did better than 1 on most jobs, transformers above all
-)
+_SOAP_SCALE = 0.75  # on most jobs, SOAP's best rate lies below the measured one
 _LEAST_TRIALS = 32  # in a run of any age, so they are closer at the start
 
 _EARLIER_RELEASE = (

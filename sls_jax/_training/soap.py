@@ -61,7 +61,7 @@ def scale_by_soap(
     Args:
         decay: That of the second moment and of the covariances.
         max_block: The most rows or columns that are rotated together.
-        refresh_every: Steps between improvements of the bases, each of eleven products a block.
+        refresh_every: Steps between improvements of the bases, each of 13 products a block.
 
     Examples:
         >>> import jax.numpy as jnp, sls_jax as sls

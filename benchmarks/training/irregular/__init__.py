@@ -18,7 +18,7 @@ IRREGULAR = _by_name(
     Job(scales.clicks, 1500),
     Job(scales.noisy_labels, 1000),
 )
-# These were written afterwards.
+# These were written later. Only the last two had a part in adjusting the constants.
 LATER = _by_name(
     Job(surrogates.low_bit_activations, 1200),
     Job(surrogates.spiking, 1000),
