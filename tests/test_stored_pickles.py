@@ -1,4 +1,4 @@
-"""What release 0.1 pickled still opens. The files stand for users', and are never written again."""
+"""What earlier releases pickled opens. The files stand for users', and are never written again."""
 
 import pickle
 import pickletools
@@ -8,7 +8,7 @@ import chex
 import jax
 import numpy as np
 import pytest
-from fits import before_claims, least_squares, squared_error, stored_problem
+from fits import before_claims, least_squares, regression_stream, squared_error, stored_problem
 
 import sls_jax as sls
 from sls_jax import methods
@@ -30,12 +30,14 @@ class Unpickler(pickle.Unpickler):
 
 
 def stored(name):
-    with (Path(__file__).parent / f"stored/pickles-0.1/{name}.pickle").open("rb") as file:
+    path = name if "/" in name else f"0.1/{name}"
+    with (Path(__file__).parent / f"stored/pickles-{path}.pickle").open("rb") as file:
         return Unpickler(file).load()
 
 
-def test_a_result():
-    result = stored("result")
+@pytest.mark.parametrize("file", ["result", "f92751b/result"])
+def test_a_result(file):
+    result = stored(file)
     assert result.success and result.advice in repr(result) and result.notes == ()
     assert len(result.history.value) == len(result.seconds) > 3
     np.testing.assert_allclose(result.params, least_squares(*DATA), atol=1e-3)
@@ -65,6 +67,8 @@ def test_the_reports_of_the_theory():
         ("solver_states", "auto"),
         ("solver_states_2", "auto"),
         ("solver_states_2", "paquette-scheinberg-whitened"),
+        ("f92751b/solver_states", "auto"),
+        ("f92751b/solver_states", "paquette-scheinberg-whitened"),
     ],
 )
 def test_a_state_of_the_solver_goes_on(file, name):
@@ -79,7 +83,11 @@ def test_a_state_of_the_solver_goes_on(file, name):
 
 @pytest.mark.parametrize(
     ("file", "name"),
-    [("solver_states", "paquette-scheinberg"), ("solver_states_2", "bollapragada")],
+    [
+        ("solver_states", "paquette-scheinberg"),
+        ("solver_states_2", "bollapragada"),
+        ("f92751b/solver_states", "bollapragada"),
+    ],
 )
 def test_so_do_others_until_they_reach_the_same_certificate(file, name):
     before = stored(file)[name]
@@ -89,6 +97,16 @@ def test_so_do_others_until_they_reach_the_same_certificate(file, name):
         state = step(state, DATA)
     assert awaits_examination(state._progress.iterate) and state.linesearch.num_trials > 3
     np.testing.assert_allclose(state.params, least_squares(*DATA), atol=0.02)
+
+
+def test_a_state_on_a_stream_goes_on():
+    state = stored("f92751b/solver_states")["stream"]
+    assert state.linesearch.num_trials == 3 and state.status == "running"
+    step = sls.solver(squared_error, tol=1e-2).step
+    while not state.done:
+        state = step(state, regression_stream)
+    assert state.success
+    np.testing.assert_allclose(state.params, [1, 2, 3], atol=0.15)
 
 
 def test_a_new_state_keeps_its_memory_until_its_classes_are_gone():

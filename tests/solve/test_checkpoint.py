@@ -236,10 +236,20 @@ def test_stored_checkpoints_open(stored, tmp_path):
         )
 
     np.testing.assert_array_equal(resume(1e-6).params, x)
-    assert np.load(tmp_path / "checkpoint.npz")["search/alpha"] == pytest.approx(log[-1, 2])
+    alpha = old.get("search/alpha", old.get("state/_iterate/search/alpha"))
+    assert np.load(tmp_path / "checkpoint.npz")["search/alpha"] == alpha
     result = resume(200)
     assert 0 < len(log) < len(result.seconds)
     np.testing.assert_array_equal(result.history.value[: len(log)], log[:, 0])
     # Methods whose batches never grow stop at their noise.
     noisy = stored.name in ("stochastic-backtracking", "mahsereci-hennig")
     np.testing.assert_allclose(result.params, least_squares(*data), atol=0.3 if noisy else 0.02)
+
+
+def test_a_stored_checkpoint_of_a_stream_opens(tmp_path):
+    shutil.copytree(HERE / "stored/stream-f92751b", tmp_path, dirs_exist_ok=True)
+    log = np.load(tmp_path / "checkpoint.npz")["log"]
+    result = run("stream", tmp_path, checkpoint=tmp_path)
+    assert result.success and 0 < len(log) < len(result.seconds)
+    np.testing.assert_array_equal(result.history.value[: len(log)], log[:, 0])
+    np.testing.assert_allclose(result.params, [1, 2, 3], atol=0.15)
