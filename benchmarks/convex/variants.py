@@ -3,7 +3,7 @@
 import numpy as np
 
 from benchmarks.convex.measure import KEYS, TARGET, geometric_mean, print_table, trace
-from sls_jax._curvature.preconditioner import Shape
+from sls_jax._fit.preconditioner import Shape
 from sls_jax.methods import Auto
 
 BUDGET = 100

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 
 from sls_jax._core.backend import eigh, namespace, norm, select, while_loop, with_row
-from sls_jax._curvature.box import confined, lowest_inwards
-from sls_jax._curvature.hessian import Times
 from sls_jax._curvature.newton import CANCELLING, Newton, Slope, outwards
+from sls_jax._fit.box import confined, lowest_inwards
+from sls_jax._fit.hessian import Times
 
 _SIGNIFICANT = 10  # times its round-off: a slope or a curvature that is certainly there
 

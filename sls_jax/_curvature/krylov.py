@@ -4,27 +4,20 @@ The solve starts from a small arbitrary step. Its residual then has a part along
 that has curvature, and cannot fall to round-off until any negative curvature has been met.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from sls_jax._core.backend import cond, namespace, norm, once, select, while_loop
-from sls_jax._curvature.damped import ROUGH, Damped, Linear
-from sls_jax._curvature.hessian import Times
-from sls_jax._curvature.newton import CANCELLING, Newton, Slope, arbitrary
+from sls_jax._curvature.damped import ROUGH, Damped
+from sls_jax._curvature.newton import CANCELLING, Newton, Slope
+from sls_jax._fit.arbitrary import arbitrary
+from sls_jax._fit.hessian import Times
+from sls_jax._fit.quasi_newton import Preconditioning
 
 _START = 100  # eps of the loss that the first step costs. More would see a weaker saddle, but later
 _FAINT = 2e-5  # of the usual curvature: a negative one that must still show in the residual
-
-
-class Preconditioning(NamedTuple):
-    """A model of the Hessian. Only the number of products depends on how good it is."""
-
-    solve: Linear
-    units: jax.Array  # the root of its diagonal, times any number
-    kept_inside: Callable[..., jax.Array] | None = None  # a step, given the gradient and a `Box`
 
 
 class _Iteration(NamedTuple):

@@ -7,8 +7,7 @@ import jax
 import numpy as np
 
 from sls_jax._core.backend import namespace, norm
-from sls_jax._curvature.box import Box
-from sls_jax._objective.chunks import scramble
+from sls_jax._fit.box import Box
 
 # The standard error of a gradient's round-off is about 0.15 of eps times its terms' size.
 _GRADIENT_NOISE = 0.3
@@ -91,11 +90,3 @@ def outwards(end: jax.Array, start: jax.Array) -> jax.Array:
     """
     xp = namespace(end)
     return xp.sign(end) * xp.maximum(abs(end) - abs(start), 0)
-
-
-def arbitrary(like: jax.Array, seed: Any) -> jax.Array:
-    """Numbers of either sign and of size ½ to 1, which share no symmetry with a model."""
-    xp = namespace(like)
-    words = scramble(xp.arange(len(like), dtype=np.uint32), xp.array([seed, 1], np.uint32))
-    uniform = words.astype(like.dtype) / 2.0**32 - 0.5
-    return uniform + xp.copysign(0.5, uniform)

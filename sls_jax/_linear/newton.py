@@ -13,7 +13,7 @@ import numpy as np
 
 from sls_jax._core import backend
 from sls_jax._core.result import Result, Status
-from sls_jax._curvature import hessian
+from sls_jax._fit import hessian
 from sls_jax._objective import loss_checks, programs
 from sls_jax._objective.constraints import Constraints
 from sls_jax._objective.sparse_rows import standard_size

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from sls_jax._fit.moves import Iterate
 from sls_jax._objective.mean_loss import Objective
 from sls_jax.methods._auto.method import Auto
-from sls_jax.methods._base import Iterate
 
 LEAST_WIDTH = 4096
 

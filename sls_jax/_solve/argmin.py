@@ -11,7 +11,7 @@ from jax import lax
 from sls_jax._core.backend import varying_as
 from sls_jax._core.result import Status
 from sls_jax._core.types import PyTree
-from sls_jax._curvature import hessian
+from sls_jax._fit import hessian
 from sls_jax._objective import placement, programs, user_data
 from sls_jax._objective.constraints import Constraints
 from sls_jax._objective.flatten import Layout

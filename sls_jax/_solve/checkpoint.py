@@ -18,13 +18,13 @@ import numpy as np
 
 from sls_jax._core.result import Status
 from sls_jax._core.transition import LinesearchState
+from sls_jax._fit.moves import Iterate
 from sls_jax._objective import placement
 from sls_jax._solve import checkpoint_format_1
 from sls_jax._solve.drivers import Driver
 from sls_jax._solve.identity import digest, digest_of_loss, identify
 from sls_jax._solve.plan import Limits
 from sls_jax._solve.record import Run
-from sls_jax.methods._base import Iterate
 
 VERSION = 2
 _FILE = "checkpoint.npz"

@@ -11,12 +11,13 @@ import jax.numpy as jnp
 from sls_jax._core import transition
 from sls_jax._core.result import Result, Status
 from sls_jax._core.types import PyTree
+from sls_jax._fit.moves import Iterate, Move
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.loss_checks import Loss
 from sls_jax._objective.mean_loss import Objective, Sample
 from sls_jax._solve.minimize import minimize
 from sls_jax._solve.plan import prepared
-from sls_jax.methods._base import Iterate, Method, Move
+from sls_jax.methods._base import Method
 from sls_jax.methods._names import METHODS, name_of, resolve
 from sls_jax.methods._rivals import shared
 

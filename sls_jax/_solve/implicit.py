@@ -14,7 +14,8 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from sls_jax._core import trees
 from sls_jax._core.backend import norm, once
-from sls_jax._curvature import dense, hessian
+from sls_jax._curvature import dense
+from sls_jax._fit import hessian
 from sls_jax._stopping.certificate import MOST_DENSE
 
 

@@ -11,10 +11,10 @@ import numpy as np
 from sls_jax._core.result import Status
 from sls_jax._core.transition import LinesearchState
 from sls_jax._core.types import PyTree
+from sls_jax._fit.moves import Iterate
 from sls_jax._objective.chunks import MAX_SAMPLE
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.sources import static
-from sls_jax.methods._base import Iterate
 
 
 @jax.tree_util.register_dataclass

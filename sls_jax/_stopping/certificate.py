@@ -22,29 +22,19 @@ from sls_jax._core import transition
 from sls_jax._core.backend import namespace, norm, select, with_row
 from sls_jax._core.result import Status
 from sls_jax._curvature import dense, krylov
-from sls_jax._curvature.box import Box
 from sls_jax._curvature.newton import CANCELLING, Slope
-from sls_jax._curvature.preconditioner import MAX_DENSE
+from sls_jax._fit.box import Box
+from sls_jax._fit.moves import Findings
+from sls_jax._fit.preconditioner import MAX_DENSE
+from sls_jax._fit.quasi_newton import Preconditioning
+from sls_jax._fit.tolerance import Tolerance
 from sls_jax._objective.mean_loss import Objective
 from sls_jax._stopping import flat
 from sls_jax._stopping.agreement import agreement
 from sls_jax._stopping.site import CLEAR, Candidate, Landscape, Site
-from sls_jax._stopping.tolerance import Tolerance
 
 FEW = 24  # parameters up to which the whole Hessian costs about as much as a Krylov solve
 MOST_DENSE = 128  # and up to which it is formed if the examples are too few to precondition one
-
-
-class Findings(NamedTuple):
-    """What is known about particular parameters, as masks over the vector."""
-
-    imprecise: jax.Array  # the dtype limits them
-    flat: jax.Array  # they have stopped affecting the loss
-    unused: jax.Array  # they never did
-
-    @classmethod
-    def none(cls, x: jax.Array) -> "Findings":
-        return cls(*(namespace(x).zeros(len(x), bool) for _ in cls._fields))
 
 
 class Verdict(NamedTuple):
@@ -84,7 +74,7 @@ def examine(
     tolerance: Tolerance,
     room: jax.Array,
     previous: jax.Array,
-    preconditioning: Callable[[jax.Array], krylov.Preconditioning],
+    preconditioning: Callable[[jax.Array], Preconditioning],
 ) -> Verdict:
     """`certify` by the cheaper solver, given the passes of the `previous` examination.
 
@@ -113,7 +103,7 @@ def certify(
     at: Candidate,
     tolerance: Tolerance,
     room: Any,
-    preconditioning: Callable[[jax.Array], krylov.Preconditioning] | None = None,
+    preconditioning: Callable[[jax.Array], Preconditioning] | None = None,
 ) -> Verdict:
     """In at most `room` passes. With no `preconditioning` of the free parameters, H is formed."""
     xp, eps = namespace(at.x), np.finfo(at.x.dtype).eps

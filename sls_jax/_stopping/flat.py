@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 from sls_jax._core.backend import namespace, norm, while_loop
-from sls_jax._curvature.newton import arbitrary, outwards
+from sls_jax._curvature.newton import outwards
+from sls_jax._fit.arbitrary import arbitrary
 from sls_jax._stopping.site import CLEAR, Site
 
 _ALONE = 2  # the row of the parameters that drift alone, after those that drift together

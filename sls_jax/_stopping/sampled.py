@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax
 
 from sls_jax._core.backend import namespace, norm, while_loop
-from sls_jax._curvature.newton import arbitrary
-from sls_jax._curvature.sketch import Sketch
+from sls_jax._fit.arbitrary import arbitrary
+from sls_jax._fit.sketch import Sketch
 from sls_jax._objective.constraints import Face
 
 MARGIN = 8  # the tolerance over the expected gap. With one parameter, 1 run in 200 then exceeds it

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from sls_jax._core.backend import namespace
-from sls_jax._curvature import hessian
 from sls_jax._curvature.newton import Newton
+from sls_jax._fit import hessian
 from sls_jax._objective.constraints import Constraints, Face
 from sls_jax._objective.mean_loss import Objective, Sample
 

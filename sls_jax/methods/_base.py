@@ -1,50 +1,17 @@
 """What the solver asks of a method."""
 
 import abc
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
-from sls_jax._core.backend import namespace
-from sls_jax._core.result import Status
-from sls_jax._core.transition import LinesearchState
+from sls_jax._fit.moves import Findings, Iterate, Move
 from sls_jax._objective.chunks import Chunking
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Objective
-from sls_jax._stopping.certificate import Findings
 
 _GRADIENT_ENTRIES = 2**22  # in the group gradients of one chunk
-
-
-class Iterate(NamedTuple):
-    """What a method carries from one move to the next."""
-
-    x: jax.Array
-    value: jax.Array  # the latest estimate of f(x), NaN before the first
-    search: LinesearchState
-    memory: Any  # the method's own
-
-    @classmethod
-    def start(cls, x: jax.Array, search: LinesearchState, memory: Any) -> "Iterate":
-        return cls(x, namespace(x).full((), jnp.nan, x.dtype), search, memory)
-
-
-class Move(NamedTuple):
-    """The account of one move: a trial, or work that prepares for one."""
-
-    tried: jax.Array  # whether the state machine advanced
-    cost: jax.Array  # evaluations of one example
-    status: jax.Array  # a `Status.code`
-    grad_norm: jax.Array
-    gradient_size: jax.Array
-    function_size: jax.Array
-
-    @classmethod
-    def over_budget(cls, now: Iterate) -> "Move":
-        xp = namespace(now.x)
-        none, status = xp.int32(0), xp.int32(Status.BUDGET.code)
-        return cls(xp.bool_(False), none, status, xp.zeros_like(now.value), none, none)
 
 
 class Method(abc.ABC):

@@ -11,11 +11,10 @@ import jax
 import jax.numpy as jnp
 
 from sls_jax._core.backend import namespace
-from sls_jax._curvature import sketch
-from sls_jax._curvature.krylov import Preconditioning
-from sls_jax._curvature.preconditioner import Shape
-from sls_jax._curvature.quasi_newton import Curvature
-from sls_jax._curvature.sketch import Sketch
+from sls_jax._fit import sketch
+from sls_jax._fit.preconditioner import Shape
+from sls_jax._fit.quasi_newton import Curvature, Preconditioning
+from sls_jax._fit.sketch import Sketch
 from sls_jax._objective import estimates
 from sls_jax._objective.estimates import Moments
 from sls_jax._objective.mean_loss import Objective, Sample

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from sls_jax._core import transition, trees
 from sls_jax._core.result import Status
 from sls_jax._core.types import Scalar
-from sls_jax._stopping.tolerance import Tolerance
+from sls_jax._fit.tolerance import Tolerance
 
 _IDLE_LIMIT = 200  # α crosses the whole range of float32 in fewer steps
 _REST = 30  # trials with no measurable decrease, after which the estimate has nothing to go on

@@ -10,9 +10,9 @@ from sls_jax._core.backend import namespace, norm, select, varying_as, while_loo
 from sls_jax._core.result import Status
 from sls_jax._core.transition import LinesearchState, Rule
 from sls_jax._curvature.newton import shortened
+from sls_jax._fit.tolerance import Tolerance
 from sls_jax._stopping.certificate import Verdict, certify
 from sls_jax._stopping.site import Candidate, Landscape
-from sls_jax._stopping.tolerance import Tolerance
 
 # Newton's step keeps half of its linear prediction, so θ = ½ would reject half.
 RULE = Rule(init_alpha=1.0, theta=0.01, gamma=2.0)

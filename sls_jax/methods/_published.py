@@ -13,13 +13,13 @@ from sls_jax._core.backend import namespace
 from sls_jax._core.checks import require_between, require_positive
 from sls_jax._core.result import Status
 from sls_jax._core.transition import Rule
-from sls_jax._curvature import sizes
+from sls_jax._fit import sizes
+from sls_jax._fit.moves import Iterate, Move
 from sls_jax._objective import estimates
 from sls_jax._objective.estimates import Enlarged, Moments
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Objective
 from sls_jax.methods import _control_variate, _staged
-from sls_jax.methods._base import Iterate, Move
 from sls_jax.methods._frames import Frame
 from sls_jax.methods._staged import Staged
 

@@ -17,15 +17,15 @@ from sls_jax._core import transition, trees
 from sls_jax._core.backend import cond, namespace, norm
 from sls_jax._core.result import Status
 from sls_jax._core.transition import LinesearchState, Rule
-from sls_jax._curvature import hessian, sizes
+from sls_jax._fit import hessian, sizes
+from sls_jax._fit.moves import Findings, Iterate, Move
+from sls_jax._fit.tolerance import Tolerance
 from sls_jax._objective import estimates
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Objective, Sample
 from sls_jax._stopping import certificate
-from sls_jax._stopping.certificate import Findings
 from sls_jax._stopping.site import Candidate, Landscape
-from sls_jax._stopping.tolerance import Tolerance
-from sls_jax.methods._base import Iterate, Method, Move
+from sls_jax.methods._base import Method
 from sls_jax.methods._frames import Frame, Plain, Point, Whitened, pass_chunks
 from sls_jax.methods._monitor import Monitor
 

@@ -11,6 +11,7 @@ import numpy as np
 from sls_jax._core import transition
 from sls_jax._core.result import Result
 from sls_jax._core.types import PyTree
+from sls_jax._fit.moves import Iterate
 from sls_jax._objective import estimates, placement
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.loss_checks import Loss
@@ -19,7 +20,6 @@ from sls_jax._solve.minimize import minimize
 from sls_jax._solve.plan import Inputs, Plan, prepared, seed_of
 from sls_jax._solve.state import SolverState
 from sls_jax.methods import PaquetteScheinberg
-from sls_jax.methods._base import Iterate
 from sls_jax.methods._names import resolve
 from sls_jax.methods._published import accuracies_of
 

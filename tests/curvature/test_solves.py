@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 from scipy import optimize
 
-from sls_jax._curvature import dense, hessian, krylov
-from sls_jax._curvature.box import Box, confined, descended
-from sls_jax._curvature.lbfgs import Pairs
+from sls_jax._curvature import dense, krylov
 from sls_jax._curvature.newton import Slope
+from sls_jax._fit import hessian
+from sls_jax._fit.box import Box, confined, descended
+from sls_jax._fit.lbfgs import Pairs
+from sls_jax._fit.quasi_newton import Preconditioning
 
 ROTATION = np.linalg.qr(np.random.default_rng(0).normal(size=(30, 30)))[0]
 
@@ -17,7 +19,7 @@ ROTATION = np.linalg.qr(np.random.default_rng(0).normal(size=(30, 30)))[0]
 def solved(solve, curvatures, gradient, free=True):
     matrix, ones = ROTATION * curvatures @ ROTATION.T, np.ones(30)
     at = Slope(ones, gradient, (ones > 0) & free, ones, np.float64(1), 0 * ones, None)
-    model = (krylov.Preconditioning(lambda vector: free * vector, ones),) * (solve is krylov.solve)
+    model = (Preconditioning(lambda vector: free * vector, ones),) * (solve is krylov.solve)
     with np.errstate(all="ignore"):
         return matrix, solve(lambda rows, _: rows @ matrix, at, 500, 1.0, *model)
 

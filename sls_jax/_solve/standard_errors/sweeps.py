@@ -12,7 +12,7 @@ import numpy as np
 
 from sls_jax._core import trees
 from sls_jax._core.types import PyTree
-from sls_jax._curvature import hessian
+from sls_jax._fit import hessian
 from sls_jax._objective import jaxprs, loss_checks, overflow, precision, programs, user_data
 from sls_jax._objective.chunks import rounded_up
 from sls_jax._objective.flatten import Layout

@@ -11,7 +11,7 @@ import jax
 from sls_jax._core.backend import cond, namespace
 from sls_jax._core.result import Status
 from sls_jax._core.transition import LinesearchState, round_off
-from sls_jax._curvature.quasi_newton import Curvature
+from sls_jax._fit.quasi_newton import Curvature
 from sls_jax._stopping.certificate import Verdict
 from sls_jax.methods import _newton
 from sls_jax.methods._newton import Tally

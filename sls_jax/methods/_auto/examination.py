@@ -7,15 +7,15 @@ import jax
 
 from sls_jax._core.backend import namespace, norm, padded
 from sls_jax._core.result import Status
-from sls_jax._curvature import sketch
-from sls_jax._curvature.preconditioner import MAX_DENSE
+from sls_jax._fit import sketch
+from sls_jax._fit.moves import Iterate, Move
+from sls_jax._fit.preconditioner import MAX_DENSE
 from sls_jax._objective.mean_loss import Sample
 from sls_jax._stopping import certificate
 from sls_jax._stopping.site import Candidate, Landscape
 from sls_jax.methods import _newton
 from sls_jax.methods._auto.sampling import anew
 from sls_jax.methods._auto.setting import Setting
-from sls_jax.methods._base import Iterate, Move
 
 
 def examined(

@@ -9,20 +9,21 @@ import numpy as np
 from sls_jax._core import transition
 from sls_jax._core.backend import namespace
 from sls_jax._core.checks import require_between
-from sls_jax._curvature import sizes, sketch
-from sls_jax._curvature.preconditioner import Shape
-from sls_jax._curvature.quasi_newton import Curvature
+from sls_jax._fit import sizes, sketch
+from sls_jax._fit.moves import Findings, Iterate, Move
+from sls_jax._fit.preconditioner import Shape
+from sls_jax._fit.quasi_newton import Curvature
 from sls_jax._objective.chunks import Chunking
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Objective, Sample
-from sls_jax._stopping.certificate import Findings, Verdict
+from sls_jax._stopping.certificate import Verdict
 from sls_jax.methods._auto import stream, trial, vast
 from sls_jax.methods._auto.direction import Course
 from sls_jax.methods._auto.move import Memory, move
 from sls_jax.methods._auto.pool import Drawing
 from sls_jax.methods._auto.sampling import Sampling, next_size
 from sls_jax.methods._auto.setting import Setting
-from sls_jax.methods._base import Iterate, Method, Move
+from sls_jax.methods._base import Method
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,8 @@ import jax
 from sls_jax._core import transition
 from sls_jax._core.backend import cond, namespace, norm, select
 from sls_jax._core.result import Status
-from sls_jax._curvature.sketch import Sketch
+from sls_jax._fit.moves import Iterate, Move
+from sls_jax._fit.sketch import Sketch
 from sls_jax._objective.mean_loss import Sample
 from sls_jax._stopping import certificate
 from sls_jax.methods._auto.direction import PATIENCE, Course
@@ -22,7 +23,6 @@ from sls_jax.methods._auto.pool import Drawing
 from sls_jax.methods._auto.sampling import Sampling, next_size, sampled
 from sls_jax.methods._auto.setting import Setting, slack
 from sls_jax.methods._auto.trial import KEPT, Outcome, tried
-from sls_jax.methods._base import Iterate, Move
 
 _CAUTION = 8  # a quasi-Newton model underestimates f − f*, for it has not seen every direction
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from sls_jax._core import transition
 from sls_jax._core.backend import namespace
-from sls_jax._curvature.sketch import Sketch
+from sls_jax._fit.moves import Iterate
+from sls_jax._fit.sketch import Sketch
 from sls_jax.methods._auto.sampling import Estimate
 from sls_jax.methods._auto.trial import RULE
-from sls_jax.methods._base import Iterate
 
 _OWN = 2  # times the share of its own noise that an entry keeps: the most it takes from the pool
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from sls_jax._core.backend import cond, namespace, select
 from sls_jax._core.transition import round_off
-from sls_jax._curvature.sketch import Sketch
+from sls_jax._fit.moves import Iterate
+from sls_jax._fit.sketch import Sketch
 from sls_jax._objective.mean_loss import Objective, Sample
 from sls_jax.methods._auto.direction import Course
-from sls_jax.methods._base import Iterate
 
 LEAST_EXAMPLES = 256  # fewer do not give a standard error that can be trusted
 _GROWTH = 4  # which halves the sampling error

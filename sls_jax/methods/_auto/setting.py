@@ -7,13 +7,13 @@ import numpy as np
 
 from sls_jax._core import transition
 from sls_jax._core.backend import namespace, norm
-from sls_jax._curvature import sketch
-from sls_jax._curvature.preconditioner import Shape
-from sls_jax._curvature.sketch import Sketch
+from sls_jax._fit import sketch
+from sls_jax._fit.moves import Iterate
+from sls_jax._fit.preconditioner import Shape
+from sls_jax._fit.sketch import Sketch
+from sls_jax._fit.tolerance import Tolerance
 from sls_jax._objective.constraints import Face
 from sls_jax._objective.mean_loss import Objective, Sample
-from sls_jax._stopping.tolerance import Tolerance
-from sls_jax.methods._base import Iterate
 
 _MAX_CANCELLATION = 1e3  # more slack than this would let the loss rise visibly
 _LEEWAY = 10  # how far a stream's scale may lie from that of its noise

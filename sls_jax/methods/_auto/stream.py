@@ -11,9 +11,10 @@ import numpy as np
 from sls_jax._core import transition
 from sls_jax._core.backend import cond, namespace, norm, select
 from sls_jax._core.result import Status
-from sls_jax._curvature.newton import arbitrary
-from sls_jax._curvature.quasi_newton import Curvature
-from sls_jax._curvature.sketch import Sketch
+from sls_jax._fit.arbitrary import arbitrary
+from sls_jax._fit.moves import Iterate, Move
+from sls_jax._fit.quasi_newton import Curvature
+from sls_jax._fit.sketch import Sketch
 from sls_jax._objective.mean_loss import Sample
 from sls_jax._stopping import sampled
 from sls_jax.methods._auto import pool, stream_checks
@@ -22,7 +23,6 @@ from sls_jax.methods._auto.pool import changed
 from sls_jax.methods._auto.sampling import Estimate
 from sls_jax.methods._auto.setting import Setting
 from sls_jax.methods._auto.trial import KEPT, RULE, tried
-from sls_jax.methods._base import Iterate, Move
 
 _NUDGE = 1e-6  # of each parameter. Noise cannot lead off a saddle that every draw shares
 _SURPRISE = 30  # times the pool's spread: a window with more has met a tail that the pool missed

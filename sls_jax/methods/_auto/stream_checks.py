@@ -7,19 +7,18 @@ import numpy as np
 
 from sls_jax._core.backend import cond, namespace, norm, select
 from sls_jax._core.result import Status
-from sls_jax._curvature.preconditioner import Preconditioner
-from sls_jax._curvature.quasi_newton import Curvature
-from sls_jax._curvature.sketch import Sketch
+from sls_jax._fit.moves import Findings, Iterate, Move
+from sls_jax._fit.preconditioner import Preconditioner
+from sls_jax._fit.quasi_newton import Curvature
+from sls_jax._fit.sketch import Sketch
 from sls_jax._objective.constraints import Face
 from sls_jax._objective.mean_loss import Sample
 from sls_jax._stopping import certificate, sampled
-from sls_jax._stopping.certificate import Findings
 from sls_jax.methods._auto import pool
 from sls_jax.methods._auto.examination import examined
 from sls_jax.methods._auto.pool import changed
 from sls_jax.methods._auto.sampling import LEAST_EXAMPLES, Estimate
 from sls_jax.methods._auto.setting import Setting
-from sls_jax.methods._base import Iterate, Move
 
 _CURVATURE_SHARE = 16  # the check measures curvature on one in so many of its draws
 _CLEAR = 4  # standard errors

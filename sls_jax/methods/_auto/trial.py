@@ -10,14 +10,14 @@ from jax import lax
 from sls_jax._core import transition
 from sls_jax._core.backend import cond, namespace
 from sls_jax._core.transition import LinesearchState
-from sls_jax._curvature.sketch import Sketch
+from sls_jax._fit.moves import Iterate
+from sls_jax._fit.sketch import Sketch
 from sls_jax._objective.chunks import scramble
 from sls_jax._objective.mean_loss import Objective
 from sls_jax._objective.sources import Chunk
 from sls_jax.methods import _newton
 from sls_jax.methods._auto.sampling import LEAST_EXAMPLES, Estimate
 from sls_jax.methods._auto.setting import Setting, slack
-from sls_jax.methods._base import Iterate
 
 RULE = _newton.RULE._replace(max_alpha=1.0)
 KEPT = 0.25  # the share of a decrease that fresh examples must confirm, or the sample grows

@@ -6,12 +6,12 @@ The usual moves take over if the rows run out, a window overflows, or the budget
 import jax
 
 from sls_jax._core.backend import cond, namespace, select
+from sls_jax._fit.moves import Iterate, Move
 from sls_jax.methods._auto import move as finite
 from sls_jax.methods._auto.pool import changed
 from sls_jax.methods._auto.sampling import SURVEY_BUDGET, next_size
 from sls_jax.methods._auto.setting import Setting
 from sls_jax.methods._auto.stream import on_window
-from sls_jax.methods._base import Iterate, Move
 
 
 def move(setting: Setting, now: Iterate, room: jax.Array) -> tuple[Iterate, Move]:

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from sls_jax._core import trees
 from sls_jax._core.checks import require_count, require_positive
 from sls_jax._core.transition import Rule
+from sls_jax._fit.moves import Iterate, Move
 from sls_jax._objective import estimates
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Objective, Sample
-from sls_jax.methods._base import Iterate, Move
 from sls_jax.methods._published import rule_of
 from sls_jax.methods._rivals import shared
 from sls_jax.methods._rivals.shared import Rival

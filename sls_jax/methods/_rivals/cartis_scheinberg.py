@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from sls_jax._core import transition, trees
 from sls_jax._core.checks import require_between, require_positive
 from sls_jax._core.transition import Rule
+from sls_jax._fit.moves import Iterate, Move
 from sls_jax._objective.mean_loss import Objective, Sample
-from sls_jax.methods._base import Iterate, Move
 from sls_jax.methods._published import draw_gradient, rule_of
 from sls_jax.methods._rivals import shared
 from sls_jax.methods._rivals.shared import Rival

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from sls_jax._core import trees
 from sls_jax._core.checks import require_between, require_count
 from sls_jax._core.transition import Rule
-from sls_jax._curvature.lbfgs import Pairs
+from sls_jax._fit.lbfgs import Pairs
+from sls_jax._fit.moves import Iterate, Move
 from sls_jax._objective.chunks import MAX_SAMPLE
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Objective
-from sls_jax.methods._base import Iterate, Move
 from sls_jax.methods._rivals import shared
 from sls_jax.methods._rivals.shared import Rival
 from sls_jax.methods._staged import Memory

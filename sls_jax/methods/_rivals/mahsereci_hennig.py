@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from sls_jax._core import transition, trees
 from sls_jax._core.checks import require_between, require_count
 from sls_jax._core.transition import CEILING, FLOOR
+from sls_jax._fit.moves import Iterate, Move
 from sls_jax._objective.estimates import Moments
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Objective, Sample
-from sls_jax.methods._base import Iterate, Move
 from sls_jax.methods._frames import Buckets, Frame
 from sls_jax.methods._rivals import shared, wiener
 from sls_jax.methods._rivals.shared import Rival

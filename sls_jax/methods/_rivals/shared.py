@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from sls_jax._core import transition, trees
 from sls_jax._core.result import Status
 from sls_jax._core.transition import LinesearchState, Rule
+from sls_jax._fit.moves import Iterate, Move
+from sls_jax._fit.tolerance import Tolerance
 from sls_jax._objective import estimates
 from sls_jax._objective.estimates import Moments
 from sls_jax._objective.mean_loss import Objective, Sample
 from sls_jax._objective.sources import Chunk
-from sls_jax._stopping.tolerance import Tolerance
 from sls_jax.methods import _staged
-from sls_jax.methods._base import Iterate, Move
 
 _STREAM_CHUNKS = 2**30  # windows of a stream start anywhere in so many, and still end within int32
 

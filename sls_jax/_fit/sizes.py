@@ -2,7 +2,7 @@
 
 import jax
 
-from sls_jax._curvature.preconditioner import Shape
+from sls_jax._fit.preconditioner import Shape
 from sls_jax._objective.chunks import rounded_up
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Objective

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from sls_jax._core.backend import cholesky, cond, head, namespace, padded, select, solve_lower
-from sls_jax._curvature.sketch import Sketch
+from sls_jax._fit.sketch import Sketch
 
 MAX_DENSE = 1024  # above this, a factorisation of C takes longer than the passes that it saves
 _FIRST_DAMPING = 0.1  # of the variances. It is also the most that a sketch's noise can call for

@@ -1,22 +1,30 @@
 """A model of the curvature: L-BFGS pairs on top of the sketched preconditioner."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from sls_jax._core.backend import cond, head, indices, namespace, select, with_row
-from sls_jax._curvature.box import Box, confined, descended
-from sls_jax._curvature.krylov import Preconditioning
-from sls_jax._curvature.lbfgs import Pairs
-from sls_jax._curvature.preconditioner import Preconditioner, Shape
-from sls_jax._curvature.sketch import Sketch
+from sls_jax._fit.box import Box, confined, descended
+from sls_jax._fit.lbfgs import Pairs
+from sls_jax._fit.preconditioner import Preconditioner, Shape
+from sls_jax._fit.sketch import Sketch
 from sls_jax._objective.constraints import Face
 
 # A low-rank factorisation takes rows² products of two rows. A trial takes as long as so many:
 _PER_EXAMPLE, _PER_ROW = 4, 128
 _SCALE_RANGE = 100
+
+
+class Preconditioning(NamedTuple):
+    """A model of the Hessian. Only the number of products depends on how good it is."""
+
+    solve: Callable[[jax.Array], jax.Array]
+    units: jax.Array  # the root of its diagonal, times any number
+    kept_inside: Callable[..., jax.Array] | None = None  # a step, given the gradient and a `Box`
 
 
 class Outlook(NamedTuple):

@@ -1,0 +1,1 @@
+"""The default fit: the approach, Newton's method, and the stream."""
