@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from sls_jax._core.backend import namespace, norm, select, while_loop
-from sls_jax._objective.constraints import Face
+from sls_jax._objective.constraints import ActiveSet
 
 _ITERATIONS = 64
 
@@ -23,7 +23,7 @@ class Box(NamedTuple):
         return (-self.lower <= near).astype(near.dtype) - (self.upper <= near)
 
     @classmethod
-    def around(cls, x: jax.Array, face: Face) -> "Box":
+    def around(cls, x: jax.Array, face: ActiveSet) -> "Box":
         # Twice the rounding, so that x + step cannot fall just short of an edge.
         margin = 1 + 2 * np.finfo(x.dtype).eps
         return cls((face.lower - x) * margin, (face.upper - x) * margin)
@@ -36,7 +36,7 @@ class _Path(NamedTuple):
     loose: jax.Array
 
 
-def confined(step: jax.Array, root: jax.Array, box: Box) -> jax.Array:
+def active_set_step(step: jax.Array, root: jax.Array, box: Box) -> jax.Array:
     """Follow `step` to the first edge, hold that entry, aim anew, and so on.
 
     Cutting the step off would spoil it wherever it relies on correlated entries to cancel.
@@ -66,7 +66,7 @@ def confined(step: jax.Array, root: jax.Array, box: Box) -> jax.Array:
     return while_loop(lambda path: crossing(path).any(), held, start).aim
 
 
-def descended(
+def projected_gradients(
     times: Callable[[jax.Array], jax.Array],
     gradient: jax.Array,
     units: jax.Array,

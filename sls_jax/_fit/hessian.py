@@ -1,6 +1,5 @@
-"""Products with the Hessian. The certificate, `covariance` and derivatives of fits all use them."""
+"""Products with the Hessian. Newton's method, `covariance` and derivatives of fits all use them."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,16 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sls_jax._core.backend import cond, namespace, once
+from sls_jax._core.backend import namespace, once
 from sls_jax._objective.mean_loss import Objective, Sample
 from sls_jax._objective.sources import Chunk
 
-Times = Callable[[jax.Array, Any], jax.Array]  # H times the first `count` of some rows
+Function = Callable[[jax.Array], jax.Array]
+
+_BLOCK_ENTRIES = 2**24  # that the products of one block may make
 
 
-def product(
-    function: Callable[[jax.Array], jax.Array], x: jax.Array, by_differences: bool = False
-) -> Callable[[jax.Array], jax.Array]:
+def product(function: Function, x: jax.Array, by_differences: bool = False) -> Function:
     """v ↦ ∇²function(x)·v. It differences the gradient if JAX cannot differentiate that again."""
 
     @jax.jit
@@ -40,34 +39,38 @@ def product(
     return exact
 
 
-def of_function(
-    function: Callable[[jax.Array], jax.Array], x: jax.Array, together: int = 1
-) -> Times:
-    """The Hessian of a traced function. It multiplies every row, and so many `together`."""
-
-    def times(rows: jax.Array, count: Any) -> jax.Array:
-        def products(by_differences: bool) -> jax.Array:
-            each = product(function, x, by_differences)
-            return jax.vmap(each)(rows) if together >= len(rows) else lax.map(each, rows)
-
-        found = products(False)
-        return once(~jnp.isfinite(found).all(), lambda: products(True), found)
-
-    return times
+def of_function(function: Function, work: int, x: jax.Array, rows: jax.Array) -> jax.Array:
+    """The Hessian of a traced function times each row. One value makes `work` numbers."""
+    return _finite(lambda differences: _in_blocks(product(function, x, differences), rows, work))
 
 
-def of_sample(objective: Objective, x: jax.Array, sample: Sample) -> Times:
-    """The Hessian of the sample's mean loss. Each product costs one evaluation of each example."""
+def of_sample(objective: Objective, sample: Sample, x: jax.Array, rows: jax.Array) -> jax.Array:
+    """The Hessian of the sample's mean loss times each row. Each costs one pass over the sample."""
+    limits = namespace(x).array([sample.start, sample.stop], jnp.int32)
+    arguments = x, rows, limits, sample.key
+    return _finite(
+        lambda differences: objective.call(
+            _mean_products, *arguments, work=objective.work, by_differences=differences
+        )
+    )
 
-    def times(rows: jax.Array, count: Any) -> jax.Array:
-        xp = namespace(x)
-        limits = xp.array([sample.start, sample.stop, count], jnp.int32)
-        call = functools.partial(objective.call, _mean_products, x, rows, limits, sample.key)
-        found = call(by_differences=False)
-        # A term such as 0 ** 1.5 has a finite gradient, and a second derivative of 0 · ∞.
-        return cond(xp.isfinite(found).all(), lambda: found, lambda: call(by_differences=True))
 
-    return times
+def _finite(products: Callable[[bool], jax.Array]) -> jax.Array:
+    """A term such as 0 ** 1.5 has a finite gradient, and a second derivative of 0 · ∞."""
+    exact = products(False)
+    return once(~namespace(exact).isfinite(exact).all(), lambda: products(True), exact)
+
+
+def _in_blocks(times: Function, rows: jax.Array, work: int) -> jax.Array:
+    """A block is one matrix product, which is far faster than its rows one at a time."""
+    if len(rows) == 1:
+        return times(rows[0])[None]
+    blocks = min(len(rows), -(-len(rows) * work // _BLOCK_ENTRIES))
+    if blocks <= 1:
+        return jax.vmap(times)(rows)
+    # Equal blocks, so that the loss is compiled once.
+    padded = jnp.pad(rows, ((0, -len(rows) % blocks), (0, 0))).reshape(blocks, -1, rows.shape[1])
+    return lax.map(jax.vmap(times), padded).reshape(-1, rows.shape[1])[: len(rows)]
 
 
 def _mean_products(
@@ -76,6 +79,7 @@ def _mean_products(
     rows: jax.Array,
     limits: jax.Array,
     key: jax.Array | None,
+    work: int,
     by_differences: bool,
 ) -> jax.Array:
     def add(so_far: tuple[Any, Any], _: jax.Array, chunk: Chunk) -> tuple[Any, Any]:
@@ -85,9 +89,7 @@ def _mean_products(
             return jnp.sum(jnp.where(present, objective.unpenalised.losses(x, batch), 0))
 
         times = product(total, objective.per_replica(x), by_differences)
-        # One at a time, so that a chunk needs no more memory for a matrix than for a vector.
-        sums = lax.fori_loop(0, limits[2], lambda i, sums: sums.at[i].add(times(rows[i])), sums)
-        return examples + present.sum(dtype=x.dtype), sums
+        return examples + present.sum(dtype=x.dtype), sums + _in_blocks(times, rows, work)
 
     empty = jnp.zeros((), x.dtype), jnp.zeros_like(rows)
     sample = Sample(limits[0], limits[1], key)
@@ -95,5 +97,4 @@ def _mean_products(
     means = sums / jnp.maximum(examples, 1)
     if objective.terms.penalty is None:
         return means
-    times = product(objective.penalty, x, by_differences)
-    return lax.fori_loop(0, limits[2], lambda i, means: means.at[i].add(times(rows[i])), means)
+    return means + _in_blocks(product(objective.penalty, x, by_differences), rows, work)

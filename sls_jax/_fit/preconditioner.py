@@ -76,6 +76,11 @@ class Preconditioner(NamedTuple):
         return self.peak + ~self.felt
 
     @property
+    def spread(self) -> jax.Array:
+        """The standard deviation of each entry of one example's gradient."""
+        return self.peak * self.variances**0.5
+
+    @property
     def identity(self) -> jax.Array:
         """The diagonal of I in the user's units, scaled so that its largest entry is one."""
         return (self.felt * self.smallest / self.unit) ** 2

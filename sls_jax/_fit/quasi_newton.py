@@ -1,6 +1,5 @@
 """A model of the curvature: L-BFGS pairs on top of the sketched preconditioner."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,11 +7,11 @@ import jax
 import numpy as np
 
 from sls_jax._core.backend import cond, head, indices, namespace, select, with_row
-from sls_jax._fit.box import Box, confined, descended
+from sls_jax._fit.box import Box, active_set_step, projected_gradients
 from sls_jax._fit.lbfgs import Pairs
 from sls_jax._fit.preconditioner import Preconditioner, Shape
 from sls_jax._fit.sketch import Sketch
-from sls_jax._objective.constraints import Face
+from sls_jax._objective.constraints import ActiveSet
 
 # A low-rank factorisation takes rows² products of two rows. A trial takes as long as so many:
 _PER_EXAMPLE, _PER_ROW = 4, 128
@@ -23,8 +22,7 @@ class Preconditioning(NamedTuple):
     """A model of the Hessian. Only the number of products depends on how good it is."""
 
     solve: Callable[[jax.Array], jax.Array]
-    units: jax.Array  # the root of its diagonal, times any number
-    kept_inside: Callable[..., jax.Array] | None = None  # a step, given the gradient and a `Box`
+    scale: jax.Array  # its Jacobi scaling, times any number
 
 
 class Outlook(NamedTuple):
@@ -86,7 +84,12 @@ class Curvature(NamedTuple):
         return self._replace(pairs=pairs, stretch=namespace(self.stretch).ones_like(self.stretch))
 
     def plan(
-        self, shape: Shape, x: jax.Array, value: jax.Array, gradient: jax.Array, face: Face | None
+        self,
+        shape: Shape,
+        x: jax.Array,
+        value: jax.Array,
+        gradient: jax.Array,
+        face: ActiveSet | None,
     ) -> tuple["Curvature", jax.Array, Outlook]:
         """The next direction, and the outlook."""
         xp, known, model = namespace(x), self.pairs.added > 0, self
@@ -122,10 +125,7 @@ class Curvature(NamedTuple):
         def solve(vector: jax.Array) -> jax.Array:
             return -model._newton(shape, vector, scale, free) / self.stretch
 
-        kept_inside = (
-            functools.partial(model._confined, shape, free, scale) if shape.dense else None
-        )
-        return Preconditioning(solve, inner.unit * xp.sqrt(inner.diagonal), kept_inside)
+        return Preconditioning(solve, 1 / (inner.unit * xp.sqrt(inner.diagonal)))
 
     def _scale(
         self, shape: Shape, inner: Preconditioner, value: jax.Array, gradient: jax.Array, free: Any
@@ -159,7 +159,7 @@ class Curvature(NamedTuple):
 
         def one_by_one() -> jax.Array:
             root = xp.sqrt(scale) * self.preconditioner.inverse_root(free)
-            return confined(step, self.pairs.updated(root), box)
+            return active_set_step(step, self.pairs.updated(root), box)
 
         inside = cond((xp.clip(step, *box) != step).any(), one_by_one, lambda: step)
         return select(xp.clip(inside, *box) @ gradient < 0, inside, step)
@@ -180,6 +180,6 @@ class Curvature(NamedTuple):
 
         narrow = Box(*(xp.where(free, edge, 0)[used] for edge in box))
         roots = units * xp.sqrt(inner.diagonal[used] / self.stretch)
-        inside = descended(times, gradient[used], roots, step[used], narrow)
+        inside = projected_gradients(times, gradient[used], roots, step[used], narrow)
         inside = with_row(0 * step, used, inside)
         return select(inside @ gradient < 0, inside, step)

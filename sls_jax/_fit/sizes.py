@@ -10,7 +10,7 @@ from sls_jax._objective.mean_loss import Objective
 MEMORY_BYTES = 2**30
 _COPIES = 8  # of the sketch, or of the pairs' steps, that can be alive at once
 _CHUNKS = 128  # at most, in a data set, so that the first sample is about a hundredth of it
-_LEAST_CHUNKS = 32  # so that the empty slots of the last one are a few percent at most
+_LEAST_CHUNKS = 4  # so that the empty slots of the last one are a fifth at most
 _LEAST_ROWS = 256  # in a chunk, if there are enough for that many chunks
 _GROUP_SIZE = 32  # examples, for which a gradient costs little more than its share of the chunk's
 

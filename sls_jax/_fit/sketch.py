@@ -69,6 +69,13 @@ def sweep(objective: Objective, x: jax.Array, sample: Sample, buckets: int) -> S
     return found._replace(value_spread=found.weight * norm(values - sizes * value))
 
 
+def penalised(objective: Objective, x: jax.Array, sample: Sample, buckets: int) -> Sketch:
+    """As `sweep`. Its value has the L1 penalty, and is NaN if the gradient is not finite."""
+    found = sweep(objective, x, sample, buckets)
+    penalty = 0 if objective.constraints is None else objective.constraints.penalty(x)
+    return found._replace(value=found.value + penalty + (0 * x) @ found.gradient)
+
+
 def _bucket_sums(
     objective: Objective, x: jax.Array, limits: jax.Array, slots: int
 ) -> tuple[jax.Array, ...]:

@@ -1,4 +1,4 @@
-"""The meaning of `tol`."""
+"""The meaning of `tol`, and what the dtype can resolve."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,11 @@ import jax
 import numpy as np
 
 from sls_jax._core import transition
-from sls_jax._core.backend import namespace
+from sls_jax._core.backend import namespace, norm
+from sls_jax._fit.model import CLEAR, Model
+
+# The standard error of a gradient's round-off is about 0.15 of eps times its terms' size.
+_GRADIENT_NOISE = 0.3
 
 
 class Tolerance(NamedTuple):
@@ -36,3 +40,44 @@ class Tolerance(NamedTuple):
         """
         eps = np.finfo(self.size.dtype).eps
         return namespace(self.size).maximum(self.tol / 2, eps ** (2 / 3)) * self.size
+
+    @property
+    def noise(self) -> jax.Array:
+        """The round-off of an entry of the gradient, under Jacobi scaling."""
+        return _GRADIENT_NOISE * np.finfo(self.size.dtype).eps * self.size**0.5
+
+
+class Rounding(NamedTuple):
+    """What the dtype costs at a point, in the units of the loss."""
+
+    by_entry: jax.Array  # the rounding of each parameter, and of its slope
+    gain: jax.Array  # that Newton's step may promise at the minimum itself
+    slack: jax.Array  # by which two values of the loss may differ
+    exact_fit: jax.Array  # whether the loss is zero but for rounding
+
+    @classmethod
+    def at(
+        cls,
+        tolerance: Tolerance,
+        model: Model,
+        slopes: jax.Array,
+        x: jax.Array,
+        value: jax.Array,
+        origin: jax.Array,
+    ) -> "Rounding":
+        xp, eps, separate = namespace(x), np.finfo(x.dtype).eps, model.separate(x)
+        # A parameter that tends to zero is held to the rounding of its start. That cannot cost
+        # more than the rounding of the decrease, however steep a pole becomes.
+        least = xp.minimum((eps * model.separate(origin)) ** 2, eps * abs(tolerance.decrease))
+        counted = ~model.null | (slopes != 0)
+        by_slopes = (counted * tolerance.noise * (tolerance.noise / model.curvatures)) @ model.Q**2
+        by_entry = (eps * separate) ** 2 + least + xp.minimum(model.diagonal, 1) * by_slopes
+        cancelled = xp.sqrt(tolerance.size) * norm(separate)
+        # Where large terms cancel, a loss as small as their rounding is not known to be zero.
+        zero = xp.minimum(CLEAR * by_entry.sum(), eps * model.xHx + least.sum())
+        return cls(
+            by_entry=by_entry,
+            gain=by_entry.sum() + eps * tolerance.size,
+            slack=transition.round_off(abs(value) + tolerance.size + cancelled),
+            exact_fit=abs(value) <= zero,
+        )

@@ -12,7 +12,7 @@ from sls_jax._core.types import PyTree
 from sls_jax._objective.flatten import Layout
 
 
-class Face(NamedTuple):
+class ActiveSet(NamedTuple):
     """The box around a point in which the penalised loss is smooth."""
 
     lower: jax.Array
@@ -23,7 +23,7 @@ class Face(NamedTuple):
     def project(self, x: jax.Array) -> jax.Array:
         return namespace(x).clip(x, self.lower, self.upper)
 
-    def holds(self, x: jax.Array) -> jax.Array:
+    def inside(self, x: jax.Array) -> jax.Array:
         """Which entries are inside, and not on an edge."""
         return (self.lower < x) & (x < self.upper)
 
@@ -74,7 +74,7 @@ class Constraints(NamedTuple):
     def penalty(self, x: jax.Array) -> jax.Array:
         return self.l1 @ abs(x)
 
-    def face(self, x: jax.Array, gradient: jax.Array) -> Face:
+    def active_set(self, x: jax.Array, gradient: jax.Array) -> ActiveSet:
         """An entry at a bound, or at zero under the penalty, is free only if leaving descends."""
         xp = namespace(x)
         side = xp.where(x == 0, -xp.sign(gradient), xp.sign(x))
@@ -82,7 +82,7 @@ class Constraints(NamedTuple):
         lower = xp.where(kinked & (side >= 0), xp.maximum(self.lower, 0), self.lower)
         upper = xp.where(kinked & (side <= 0), xp.minimum(self.upper, 0), self.upper)
         held = ((x <= lower) & (slope >= 0)) | ((x >= upper) & (slope <= 0))
-        return Face(lower, upper, xp.where(held, 0, slope), ~held)
+        return ActiveSet(lower, upper, xp.where(held, 0, slope), ~held)
 
 
 def _sides(layout: Layout, bounds: Any) -> tuple[PyTree, PyTree]:

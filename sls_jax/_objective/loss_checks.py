@@ -19,6 +19,7 @@ _CHUNK_BYTES = 2**28
 class Cost(NamedTuple):
     rows: int  # the examples that fit in a chunk's memory
     work: int  # roughly, the numbers that one example reads or makes
+    shared: int  # and those that depend on the parameters alone
 
 
 def traced(loss: Loss, params: PyTree, example: PyTree, args: tuple[Any, ...]) -> tracing.Traced:
@@ -58,7 +59,10 @@ def cost(jaxpr: Any, params: PyTree, example: PyTree) -> Cost:
     for times, kept, read in jaxprs.steps_from(jaxpr, varying):
         made += times * _bytes(kept)
         work += times * sum(map(_entries, [*kept, *read]))
-    return Cost(max(2, _CHUNK_BYTES // (made + 1)), work)
+    either = [index < first or varies for index, varies in enumerate(varying)]
+    steps = jaxprs.steps_from(jaxpr, either)
+    whole = sum(times * sum(map(_entries, [*kept, *read])) for times, kept, read in steps)
+    return Cost(max(2, _CHUNK_BYTES // (made + 1)), work, max(whole - work, 0))
 
 
 def _entries(array: Any) -> int:

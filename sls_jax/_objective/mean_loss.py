@@ -45,6 +45,7 @@ class Objective:
     axis_name: Hashable | None = None
     precision: str = "highest"  # of the matrix products in the loss
     constraints: Constraints | None = None
+    work: int = 1  # roughly, the numbers that the loss reads or makes for one chunk
     on_host: bool = False  # whether the method runs on NumPy, outside any trace
 
     def call(self, function: Callable[..., Carry], *arrays: Any, **static: Hashable) -> Carry:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -11,20 +12,22 @@ from jax import lax
 from sls_jax._core.backend import varying_as
 from sls_jax._core.result import Status
 from sls_jax._core.types import PyTree
-from sls_jax._fit import hessian
+from sls_jax._fit import finish, hessian, table
+from sls_jax._fit.finish import Finish
+from sls_jax._fit.preconditioner import MAX_DENSE
+from sls_jax._fit.problem import Problem
 from sls_jax._objective import placement, programs, user_data
 from sls_jax._objective.constraints import Constraints
 from sls_jax._objective.flatten import Layout
-from sls_jax._objective.loss_checks import Loss
+from sls_jax._objective.loss_checks import Cost, Loss
 from sls_jax._objective.sources import as_key
 from sls_jax._objective.terms import Terms
 from sls_jax._objective.weights import Weighted, attached
 from sls_jax._solve import implicit
 from sls_jax._solve.plan import check_limits, prepared, seed_of
 from sls_jax._solve.solver import solver
-from sls_jax._stopping import certificate
-from sls_jax._stopping.site import Landscape
-from sls_jax.methods import _newton
+
+_DENSE_WORK = 2**28  # numbers in a Hessian of which a whole fit takes less than compiling would
 
 
 class Fit(NamedTuple):
@@ -89,7 +92,7 @@ def argmin(
     terms, (*own, held), cost = Terms.of(loss, penalty, layout.like, data, args)
     inputs = _Inputs(data, (*own, held._replace(stand_in=None)), Constraints.of(layout, bounds, l1))
     params = terms.checked_start(params, data, inputs.args)
-    problem = _Problem(terms, layout, cost.rows, tol, max_passes)
+    problem = _Problem(terms, layout, cost, tol, max_passes)
     return programs.compiled(_fit, problem)(params, inputs, seed_of(key))
 
 
@@ -103,7 +106,7 @@ class _Inputs(NamedTuple):
 class _Problem:
     terms: Terms
     layout: Layout
-    rows: int  # that fit in memory at a time
+    cost: Cost
     tol: float | None
     max_passes: float | None
 
@@ -115,9 +118,14 @@ class _Problem:
 
     def losses(self, x: jax.Array, data: PyTree, args: tuple[Any, ...]) -> jax.Array:
         loss = functools.partial(self.loss, x, args=args)
-        if user_data.length(data) <= self.rows:
+        if user_data.length(data) <= self.cost.rows:
             return jax.vmap(loss)(data)
-        return lax.map(jax.checkpoint(loss), data, batch_size=self.rows)
+        return lax.map(jax.checkpoint(loss), data, batch_size=self.cost.rows)
+
+    def work(self, inputs: _Inputs) -> int:
+        return self.cost.shared + self.cost.work * min(
+            user_data.length(inputs.data), self.cost.rows
+        )
 
     def mean(self, x: jax.Array, inputs: _Inputs) -> jax.Array:
         """The smooth part of what is minimised."""
@@ -133,18 +141,37 @@ class _Problem:
         shares = data.shares * jnp.where(finite | (data.shares == 0), 1, jnp.nan)
         return Weighted(jax.tree.map(lambda leaf: leaf[chosen], data.rows), shares)
 
+    def suits_newton(self, rows: int) -> bool:
+        """Whether Newton's method goes alone. That spares compiling all of the approach."""
+        size, work = self.layout.size, self.cost.shared + rows * self.cost.work
+        affordable = (self.max_passes or math.inf) >= table.NEWTON_STEPS * (size + 1)
+        cheap = affordable and size <= MAX_DENSE and size * (work + size**2) <= _DENSE_WORK
+        return rows <= self.cost.rows and (size <= finish.FEW or cheap)
+
     def by_newton(self, x: jax.Array, inputs: _Inputs) -> implicit.Solution:
         """All rows at once, with none of the sampling that a small fit has no use for."""
+
+        def with_spread(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+            losses = self.losses(x, inputs.data, inputs.args)
+            return losses.mean() + self.penalty(x, inputs.args), losses.std()
+
+        def evaluate(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+            (value, spread), gradient = jax.value_and_grad(with_spread, has_aux=True)(x)
+            return value, gradient, spread
+
         mean = functools.partial(self.mean, inputs=inputs)
-        together = max(1, self.rows // user_data.length(inputs.data))
-        hessian_at = functools.partial(hessian.of_function, mean, together=together)
-        landscape = Landscape(jax.value_and_grad(mean), hessian_at, inputs.constraints, len(x))
-        room = _newton.STEPS * (len(x) + 5) if self.max_passes is None else self.max_passes
+        products = functools.partial(hessian.of_function, mean, self.work(inputs))
+        problem = Problem(evaluate, products, inputs.constraints, len(x))
+        room = 2 * table.NEWTON_STEPS * (len(x) + 1) if self.max_passes is None else self.max_passes
         tol = jnp.asarray(jnp.finfo(x.dtype).eps if self.tol is None else self.tol, x.dtype)
-        end = _newton.descend(landscape, x, tol, int(min(room, 2**30)))
+        first = problem.at(x)
+        status = Status.first((Status.NOT_FINITE, ~jnp.isfinite(first.value)))
+        start = Finish.start(first, dense=True)._replace(status=status)
+        end = finish.run(problem, start, tol, int(min(room, 2**30)) - 1)
+        passes = 1 + end.descent.passes.astype(x.dtype)
         success = end.status == Status.CONVERGED.code
         return implicit.Solution(
-            end.at.x, end.at.value, success, end.passes.astype(x.dtype), end.units
+            end.best.x, end.best.value, success, passes, end.descent.model.scale
         )
 
     def by_default_method(self, x: jax.Array, inputs: _Inputs, seed: Any) -> implicit.Solution:
@@ -161,9 +188,9 @@ class _Problem:
         given = data.rows if isinstance(data, Weighted) else data, (args,)
         start = init(x, *given, as_key(seed))
         end = lax.while_loop(lambda state: ~state.done, lambda state: step(state, *given), start)
-        units = end._progress.iterate.memory.course.verdict.units
+        scale = end._progress.iterate.memory.finish.descent.model.scale
         return implicit.Solution(
-            end.params, end.value, end.success, end.passes.astype(x.dtype), units
+            end.params, end.value, end.success, end.passes.astype(x.dtype), scale
         )
 
 
@@ -178,9 +205,9 @@ def _fit(problem: _Problem, params: PyTree, inputs: _Inputs, seed: jax.Array) ->
     def solve(x: jax.Array, inputs: _Inputs, seed: jax.Array) -> implicit.Solution:
         # Or `shard_map` would sum the gradients of the fits that share a start.
         x = varying_as(problem.mean(x, inputs) > 0, x)
-        if size <= problem.rows and certificate.is_small(len(x), size):
+        if problem.suits_newton(size):
             return problem.by_newton(x, inputs)
         return problem.by_default_method(x, inputs, seed)
 
-    found = implicit.differentiable(solve, problem.mean)(x, inputs, seed)
+    found = implicit.differentiable(solve, problem.mean, problem.work(inputs))(x, inputs, seed)
     return Fit(problem.layout.unflatten(found.x), found.value, found.success, found.passes)

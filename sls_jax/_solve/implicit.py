@@ -14,9 +14,10 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from sls_jax._core import trees
 from sls_jax._core.backend import norm, once
-from sls_jax._curvature import dense
-from sls_jax._fit import hessian
-from sls_jax._stopping.certificate import MOST_DENSE
+from sls_jax._fit import dense, hessian
+from sls_jax._fit.conjugate_gradients import conjugate_gradients
+
+_MOST_DENSE = 128  # parameters up to which the Hessian is formed
 
 
 class Solution(NamedTuple):
@@ -24,11 +25,11 @@ class Solution(NamedTuple):
     value: jax.Array
     success: jax.Array
     passes: jax.Array
-    units: jax.Array  # about the root of the Hessian's diagonal
+    scale: jax.Array  # about the Jacobi scaling
 
 
 def differentiable(
-    solve: Callable[..., Solution], smooth: Callable[..., jax.Array]
+    solve: Callable[..., Solution], smooth: Callable[..., jax.Array], work: int
 ) -> Callable[..., Solution]:
     """`solve(start, inputs, seed)` minimises `smooth(x, inputs)` under `inputs.constraints`."""
     tied = jax.custom_jvp(lambda found, inputs, start: found)
@@ -67,7 +68,7 @@ def differentiable(
         step = lax.custom_linear_solve(
             lambda v: jnp.where(free, product(free * v), v),
             -(free * slope),
-            _inverse(*lax.stop_gradient((x, inputs, found.units)), smooth, free),
+            _inverse(*lax.stop_gradient((x, inputs, found.scale)), smooth, free, work),
             symmetric=True,
         )
         both = jnp.append(held + free * step, change)
@@ -109,32 +110,42 @@ def _nan_unless(success: jax.Array, change: jax.Array) -> jax.Array:
 
 
 def _inverse(
-    x: jax.Array, inputs: Any, units: jax.Array, smooth: Callable[..., jax.Array], free: jax.Array
+    x: jax.Array,
+    inputs: Any,
+    scale: jax.Array,
+    smooth: Callable[..., jax.Array],
+    free: jax.Array,
+    work: int,
 ) -> Callable[[Any, jax.Array], jax.Array]:
     """H⁻¹ among the free parameters. It is zero along redundant directions, as in a softmax."""
     function, eps = functools.partial(smooth, inputs=inputs), jnp.finfo(x.dtype).eps
-    if len(x) <= MOST_DENSE:
-        found = dense.spectrum(hessian.of_function(function, x), free, x.dtype, 4 * len(x))
-        rows = jnp.where(found.null, 0, 1 / found.curvatures)[:, None] * found.directions
-        return lambda _, vector: (found.directions @ vector) @ rows
+    if len(x) <= _MOST_DENSE:
+        products = functools.partial(hessian.of_function, function, work, x)
+        model = dense.resolved(products, x, free)
+        directions = model.Q * (free * model.scale)[None]
+        rows = jnp.where(model.null, 0, 1 / model.eigenvalues)[:, None] * directions
+        return lambda _, vector: (directions @ vector) @ rows
 
-    product, units = hessian.product(function, x), jnp.where(free & (units > 0), units, 1)
+    product = hessian.product(function, x)
 
     def scaled(vector: jax.Array) -> jax.Array:
-        return free * product(free * vector / units) / units
+        return free * scale * product(free * scale * vector)
 
     def solve(target: jax.Array) -> jax.Array:
-        return jax.scipy.sparse.linalg.cg(scaled, target, tol=eps**0.75)[0]
+        enough = eps**0.75 * norm(target)
+        return conjugate_gradients(
+            scaled, target, lambda r: r, lambda now: norm(now.r) <= enough, 10 * len(x)
+        ).x
 
     def by_krylov(_: Any, vector: jax.Array) -> jax.Array:
-        size = jnp.maximum(norm(vector / units), jnp.finfo(x.dtype).tiny)
-        target = free * vector / units / size
+        size = jnp.maximum(norm(scale * vector), jnp.finfo(x.dtype).tiny)
+        target = free * scale * vector / size
         solution = solve(target)
         residual = target - scaled(solution)
         # Round-off leaves a residual of eps times the condition number, however good the solution
         # is. Then a step of iterative refinement measures the error itself.
         correction = once(norm(residual) > eps**0.5, lambda: solve(residual), 0 * residual)
         solved = norm(correction) <= eps**0.25 * norm(solution)
-        return jnp.where(solved, size * (solution + correction) / units, jnp.nan)
+        return jnp.where(solved, size * scale * (solution + correction), jnp.nan)
 
     return by_krylov

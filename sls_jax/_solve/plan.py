@@ -18,7 +18,7 @@ from sls_jax._objective import contexts, placement, programs, sparse_rows, traci
 from sls_jax._objective.chunks import MAX_SAMPLE, Chunking, least_group
 from sls_jax._objective.constraints import Constraints
 from sls_jax._objective.flatten import Layout
-from sls_jax._objective.loss_checks import Loss
+from sls_jax._objective.loss_checks import Cost, Loss
 from sls_jax._objective.mean_loss import Objective
 from sls_jax._objective.sources import Source, Stream, as_key
 from sls_jax._objective.terms import Terms
@@ -51,6 +51,7 @@ class Plan:
     method: Method
     layout: Layout
     chunk_shape: tuple[int, int]  # the rows and the groups of gradients that a chunk should have
+    cost: Cost
     axis_name: Hashable | None = None
     precision: str = dataclasses.field(default_factory=contexts.chosen_precision)
 
@@ -73,7 +74,14 @@ class Plan:
         work = cost.work + sparse_rows.work_per_row(loss)
         if (least := least_group(size, layout.size, work)) > 1:
             rows, groups = max(rows, least), max(2, min(groups, rows // least))
-        return cls(terms, method, layout, (min(rows, cost.rows), groups), axis_name), args
+        return cls(
+            terms,
+            method,
+            layout,
+            (min(rows, cost.rows), groups),
+            cost._replace(work=work),
+            axis_name,
+        ), args
 
     def chunking(self, data: PyTree, shards: int = 1) -> Chunking:
         rows, groups = (max(2, wanted // shards) for wanted in self.chunk_shape)
@@ -121,6 +129,7 @@ class Plan:
             self.axis_name,
             self.precision,
             constraints,
+            self.cost.shared + self.cost.work * source.chunking.rows,
             on_host,
         )
 

@@ -1,6 +1,6 @@
 """The methods of `minimize`, as objects that can be configured."""
 
-from sls_jax.methods._auto.method import Auto
+from sls_jax.methods._auto import Auto
 from sls_jax.methods._published import PaquetteScheinberg
 from sls_jax.methods._rivals.backtracking import Backtracking, StochasticBacktracking
 from sls_jax.methods._rivals.bollapragada import Bollapragada

@@ -103,7 +103,7 @@ class Plain(NamedTuple):
 
     def preconditioning(self, spread: jax.Array) -> Preconditioning:
         units = namespace(spread).where(spread > 0, spread, 1)
-        return Preconditioning(lambda vector: vector / units / units, units)
+        return Preconditioning(lambda vector: vector / units / units, 1 / units)
 
 
 @jax.tree_util.register_dataclass
@@ -170,7 +170,7 @@ class Whitened:
 
     def preconditioning(self, spread: jax.Array) -> Preconditioning:
         inner = self.model.preconditioner
-        return Preconditioning(self._solve, inner.unit * namespace(spread).sqrt(inner.diagonal))
+        return Preconditioning(self._solve, 1 / (inner.unit * inner.diagonal**0.5))
 
     @property
     def due(self) -> jax.Array:

@@ -36,13 +36,12 @@ class Monitor(NamedTuple):
     idle: jax.Array  # trials since the last one that measurably lowered the loss
     decrease: jax.Array
     curvature: jax.Array
-    felt: jax.Array  # the parameters that have had a gradient
 
     @classmethod
     def start(cls, x: jax.Array) -> "Monitor":
         anchor = _Anchor(x, jnp.zeros_like(x), jnp.zeros((), x.dtype))
-        (decrease, curvature), felt = jnp.zeros(2, x.dtype), jnp.zeros(x.shape, bool)
-        return cls(anchor, anchor, jnp.int32(0), jnp.int32(0), decrease, curvature, felt)
+        decrease, curvature = jnp.zeros(2, x.dtype)
+        return cls(anchor, anchor, jnp.int32(0), jnp.int32(0), decrease, curvature)
 
     def observe(
         self,
@@ -69,8 +68,7 @@ class Monitor(NamedTuple):
         blind = self.decrease - older.decrease <= transition.round_off(value)
         curvature = jnp.where(blind & (self.curvature > 0), self.curvature, curvature)
         newer = trees.select(renew, here, self.newer)
-        felt = self.felt | (gradient != 0)
-        monitor = Monitor(older, newer, steps, idle, self.decrease + decrease, curvature, felt)
+        monitor = Monitor(older, newer, steps, idle, self.decrease + decrease, curvature)
 
         norm = jnp.linalg.norm(gradient) if whitened is None else jnp.sqrt(gradient @ whitened)
         squared = (norm + 2 * jnp.sqrt(gradient_error)) ** 2

@@ -1,6 +1,6 @@
 """The methods by name."""
 
-from sls_jax.methods._auto.method import Auto
+from sls_jax.methods._auto import Auto
 from sls_jax.methods._base import Method
 from sls_jax.methods._published import PaquetteScheinberg
 from sls_jax.methods._rivals.backtracking import Backtracking, StochasticBacktracking

@@ -7,6 +7,7 @@ convergence counts only once it has passed the certificate.
 
 import abc
 import dataclasses
+import functools
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax
@@ -17,14 +18,13 @@ from sls_jax._core import transition, trees
 from sls_jax._core.backend import cond, namespace, norm
 from sls_jax._core.result import Status
 from sls_jax._core.transition import LinesearchState, Rule
-from sls_jax._fit import hessian, sizes
+from sls_jax._fit import finish, hessian, sizes
+from sls_jax._fit.finish import Finish
 from sls_jax._fit.moves import Findings, Iterate, Move
-from sls_jax._fit.tolerance import Tolerance
+from sls_jax._fit.problem import Problem
 from sls_jax._objective import estimates
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Objective, Sample
-from sls_jax._stopping import certificate
-from sls_jax._stopping.site import Candidate, Landscape
 from sls_jax.methods._base import Method
 from sls_jax.methods._frames import Frame, Plain, Point, Whitened, pass_chunks
 from sls_jax.methods._monitor import Monitor
@@ -38,17 +38,17 @@ class Claim(NamedTuple):
     """A claim of convergence, on its way to the certificate."""
 
     chunks: jax.Array  # to examine it on, or zero if there is none
-    at: Candidate  # its point is NaN until it has been surveyed on those
+    at: Point  # its x is NaN until it has been surveyed on those
+    spread: jax.Array  # of each entry of one example's gradient there
+    origin: jax.Array  # where the run began
     not_before: jax.Array  # the trial from which a claim is examined again, after one has failed
-    passes: jax.Array  # that the latest examination took
-    cause: jax.Array  # and the status that it gave
+    cause: jax.Array  # the status that the latest examination gave
     findings: Findings
 
     @classmethod
     def none(cls, x: jax.Array) -> "Claim":
-        at = Candidate(*Point.nowhere(x), jnp.zeros_like(x), x, jnp.zeros(len(x), bool))
-        stalled = jnp.int32(Status.STALLED.code)
-        return cls(jnp.int32(0), at, jnp.int32(0), jnp.int32(0), stalled, Findings.none(x))
+        none, stalled = jnp.int32(0), jnp.int32(Status.STALLED.code)
+        return cls(none, Point.nowhere(x), jnp.zeros_like(x), x, none, stalled, Findings.none(x))
 
 
 class Memory(NamedTuple):
@@ -65,7 +65,7 @@ class Memory(NamedTuple):
 class Staged(Method):
     whiten: bool
 
-    _memory_tag: ClassVar[str] = "3"
+    _memory_tag: ClassVar[str] = "4"
 
     @abc.abstractmethod
     def _rule(self, curvature: jax.Array) -> Rule: ...
@@ -202,8 +202,7 @@ class Staged(Method):
             frame = lax.cond(due, Whitened.renewed, lambda frame: frame, frame)
             search = trees.select(due, self._in_new_stage(search), search)
         spread = jnp.where(jnp.isfinite(spread), spread, 0)  # one example has none
-        at = Candidate(x, found.value, found.gradient, spread, claim.at.origin, memory.monitor.felt)
-        claim = claim._replace(at=trees.select(claim.chunks > 0, at, claim.at))
+        claim = trees.select(claim.chunks > 0, claim._replace(at=found, spread=spread), claim)
         memory = memory._replace(frame=frame, wants_anchor=jnp.bool_(False), claim=claim)
         # A search along a line may be comparing with the value of its own batch, so that stays.
         value = jnp.where(jnp.isnan(value), found.value, value)
@@ -279,40 +278,42 @@ def _back_at_anchor(now: Iterate) -> Iterate:
 def _examine(
     objective: Objective, now: Iterate, room: jax.Array, tol: jax.Array
 ) -> tuple[Iterate, Move]:
-    """The certificate's step is only looked at: the iterate does not take it."""
+    """Newton's method goes on from the claim, which holds if that ends within the tolerance.
+
+    The iterate does not take its steps.
+    """
     frame, claim, monitor = now.memory.frame, now.memory.claim, now.memory.monitor
     xp, size = namespace(now.x), objective.examples(claim.chunks)
-    affordable = room // size >= certificate.least_passes(objective)
-    chunks = affordable * claim.chunks
 
-    def evaluate(point: jax.Array) -> tuple[jax.Array, jax.Array]:
-        mean = objective.call(_value_and_gradient, point, chunks)
-        return mean[0], mean[1:]
+    def evaluate(point: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        mean = objective.call(_value_and_gradient, point, claim.chunks)
+        return mean[0], mean[1:], xp.full_like(mean[0], jnp.inf)
 
-    verdict = certificate.examine(
-        objective,
-        Landscape.of(objective, Sample(0, chunks), evaluate),
-        claim.at,
-        Tolerance.at(tol, claim.at.value, monitor.decrease),
-        room // size,
-        claim.passes,
-        lambda _: frame.preconditioning(claim.at.spread),
-    )
-    passed = verdict.status == Status.CONVERGED.code
+    products = functools.partial(hessian.of_sample, objective, Sample(0, claim.chunks))
+    problem = Problem(evaluate, products, None, sum(objective.layout.sizes))
+    point = finish.Point(*claim.at, xp.full_like(now.value, jnp.inf))
+    start = Finish.start(point).continuing(point, claim.origin, monitor.decrease, xp.bool_(True))
+    tolerance = start.descent.tolerance(tol)
+    lowest = point.value - tolerance.gap - transition.round_off(point.value)
+    preconditioning = frame.preconditioning(claim.spread)
+    end = finish.run(problem, start, tol, room // size, lambda _: preconditioning, lowest)
+
+    # An exact fit has no digits left by which to differ.
+    refuted = end.descent.point.value < lowest - xp.where(end.running, 0, end.probes.margin)
+    passed = (end.status == Status.CONVERGED.code) & ~refuted
+    passes = end.descent.passes
     # The wait keeps examinations to less than half of the work, and to few in all.
-    claim = Claim(
+    after = claim._replace(
         chunks=xp.int32(0),
         at=claim.at._replace(x=xp.full_like(now.x, jnp.nan)),
-        not_before=monitor.steps + ~passed * xp.maximum(verdict.passes, monitor.steps // 4),
-        passes=verdict.passes,
-        cause=xp.where(passed, Status.STALLED.code, verdict.status),
-        findings=verdict.findings,
+        not_before=monitor.steps + ~passed * xp.maximum(passes, monitor.steps // 4),
+        cause=xp.where(passed | refuted | end.running, Status.STALLED.code, end.status),
+        findings=end.findings,
     )
     value = xp.where(passed, claim.at.value, now.value)
-    ends = (Status.BUDGET, ~affordable), (Status.CONVERGED, passed)
-    move = _between_trials(now, affordable * verdict.passes * size, *ends)
-    after = now._replace(value=value, memory=now.memory._replace(claim=claim))
-    return either(affordable, after, now), move
+    ends = (Status.BUDGET, end.running & ~refuted), (Status.CONVERGED, passed)
+    move = _between_trials(now, passes * size, *ends)
+    return now._replace(value=value, memory=now.memory._replace(claim=after)), move
 
 
 def _value_and_gradient(objective: Objective, x: jax.Array, chunks: jax.Array) -> jax.Array:
@@ -330,15 +331,15 @@ def _measure_curvature(
     chunks = objective.chunks_for(_PILOT)
     sweeps = 2 if isinstance(frame, Plain) else 1
     pilot = Sample(0, jnp.where(sweeps * objective.examples(chunks) <= room, chunks, 0), key)
-    times = hessian.of_sample(objective, x, pilot)
+    times = functools.partial(hessian.of_sample, objective, pilot, x)
     if isinstance(frame, Plain):
         mean = estimates.value_and_gradient(objective, x, pilot).mean
         value, length = mean[0], jnp.linalg.norm(mean[1:])
-        curvature = norm(times((mean[1:] / norm(mean[1:]))[None], 1)[0])
+        curvature = norm(times((mean[1:] / norm(mean[1:]))[None])[0])
     else:
         _, value, gradient = frame.origin
         length = jnp.sqrt(gradient @ frame.solve(gradient))
-        image = times(frame.solve(gradient)[None] / length, 1)[0]
+        image = times(frame.solve(gradient)[None] / length)[0]
         curvature = jnp.sqrt(image @ frame.solve(image))
     # Where the loss is linear, settle for a first step of unit length.
     for fallback in (length, 1):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sls_jax._core.types import PyTree
-from sls_jax._curvature import dense
+from sls_jax._fit import dense
 from sls_jax._solve.standard_errors.sweeps import DIRECTIONS, Sweeps
 from sls_jax._solve.standard_errors.table import flat, names
 

@@ -1,0 +1,128 @@
+"""A model of the Hessian along two directions: Newton's step, and the flattest direction.
+
+Newton's step is that of Nocedal and Wright, Numerical Optimization (2nd edition), Algorithm 7.1.
+
+The flattest direction is a step of inverse iteration from an arbitrary vector. Conjugate gradients
+cannot shrink a residual's part along a direction with no positive curvature. So a solve that ends
+shows that there is no saddle (Royer, O'Neill and Wright, arXiv:1803.02924, appendix B).
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from sls_jax._core.backend import namespace, norm, once, padded, select
+from sls_jax._fit.arbitrary import arbitrary
+from sls_jax._fit.conjugate_gradients import Iteration, Linear, conjugate_gradients
+from sls_jax._fit.model import CLEAR, Model
+from sls_jax._fit.problem import Problem
+from sls_jax._fit.quasi_newton import Preconditioning
+from sls_jax._objective.constraints import ActiveSet
+
+LEAST_PRODUCTS = 3
+_SHIFT = 1e-4  # of the diagonal. It lets the search end where directions are exactly flat
+_UNSEEN = 3e-3  # what is left of the arbitrary vector: about the chance to miss a shallow saddle
+_ROUGH = 0.05  # the relative residual of a step after which the run will go on
+
+
+class Accuracy(NamedTuple):
+    gain: jax.Array  # that would matter
+    resolution: jax.Array  # a gain that must not hide even along the flattest direction
+    noise: jax.Array  # of an entry of the scaled gradient
+    near: jax.Array  # whether the end is near, so that the flattest direction is needed
+
+
+def measure(
+    problem: Problem,
+    x: jax.Array,
+    active: ActiveSet,
+    previous: Model,
+    preconditioning: Preconditioning,
+    accuracy: Accuracy,
+    most: Any,
+) -> Model:
+    """With at most so many products. A `previous` model that is `resolved` lends its search."""
+    xp, eps = namespace(x), np.finfo(x.dtype).eps
+
+    def product(vector: jax.Array) -> jax.Array:
+        largest = xp.maximum(abs(vector).max(), np.finfo(x.dtype).tiny)
+        return largest * active.free * problem.products(x, (vector / largest)[None])[0]
+
+    scale, used = _jacobi_scaling(product, active.free * arbitrary(x, 0), preconditioning.scale)
+
+    def H(vector: jax.Array) -> jax.Array:
+        return used * scale * product(scale * vector)
+
+    def M_inverse(vector: jax.Array) -> jax.Array:
+        return xp.where(used, preconditioning.solve(vector / scale) / scale, 0)
+
+    known = accuracy.near & previous.resolved & (active.free == previous.free).all()
+    search = conjugate_gradients(
+        lambda vector: H(vector) + _SHIFT * vector,
+        used * arbitrary(x, 1),
+        M_inverse,
+        lambda now: norm(now.r) <= _UNSEEN,
+        xp.where(accuracy.near & ~known, most - LEAST_PRODUCTS, 0),
+    )
+    image = search.r + used * arbitrary(x, 1)
+    v, Av = select(search.indefinite, (search.p, search.Ap), (search.x, image))
+    flattest = _rayleigh(v, Av - _SHIFT * v)
+    flattest = select(known, _rescaled(previous, scale), flattest)
+    searched = known | (norm(search.r) <= _UNSEEN)
+
+    # A residual r hides a gain of at most ‖r‖²/2 over the least eigenvalue.
+    g, flat = used * scale * active.gradient, flattest[1] < CLEAR * _SHIFT
+    floor = xp.maximum(~flat * xp.sqrt(_SHIFT * accuracy.gain), 4 * accuracy.noise)
+
+    def solved(now: Iteration) -> jax.Array:
+        goes_on = (-g @ now.x / 2 > accuracy.gain) | ~searched
+        return norm(now.r) <= xp.where(goes_on, xp.maximum(_ROUGH * norm(g), floor), floor)
+
+    # A shift of the size of round-off keeps the solve from running away along redundant directions.
+    newton = conjugate_gradients(
+        lambda p: H(p) + 2 * eps * p, -g, M_inverse, solved, most - 2 - search.products
+    )
+    step = _rayleigh(newton.x, newton.r - g)
+    flattest = select(newton.indefinite, _rayleigh(newton.p, newton.Ap), flattest)
+
+    # Only a loss that is as small as its rounding has a use for xᵀHx.
+    z = used * x / scale
+    needed = accuracy.resolution < eps * (z @ z)
+    rows = len(previous.Q)
+    eigenvalues = padded(xp.stack([step[1], flattest[1]]), (rows,))
+    errors = padded(xp.stack([0 * step[1], xp.maximum(flattest[1], 0)]), (rows,))
+    return Model(
+        scale=scale,
+        Q=padded(xp.stack([step[0], (flattest[1] < CLEAR * _SHIFT) * flattest[0]]), (rows, len(x))),
+        eigenvalues=eigenvalues,
+        errors=errors + (CLEAR * eps) ** 2,
+        diagonal=used.astype(x.dtype),
+        xHx=once(needed, lambda: abs(z @ H(z)), z @ z),
+        free=active.free,
+        dense=xp.bool_(False),
+        resolved=searched & solved(newton) & (step[1] > 8 * eps),
+        products=1 + search.products + newton.products + needed,
+    )
+
+
+def _jacobi_scaling(product: Linear, z: jax.Array, guess: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Correct a guess by the sizes of the rows, which bound the diagonal. Also marks those used."""
+    xp = namespace(z)
+    rows = abs(guess * product(guess * z))
+    used = rows != 0
+    typical = rows.sum() / used.sum(dtype=z.dtype)
+    return guess / xp.sqrt(xp.where(rows > 0, xp.minimum(rows, typical), 1)), used
+
+
+def _rayleigh(v: jax.Array, Hv: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The direction of v and the curvature along it. With no direction, zero and one."""
+    xp, length = namespace(v), norm(v)
+    curvature = (v / length) @ (Hv / length)
+    found = xp.isfinite(curvature)
+    return xp.where(found, v / length, 0), xp.where(found, curvature, 1)
+
+
+def _rescaled(previous: Model, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+    v = previous.Q[1] * previous.scale / scale
+    return _rayleigh(v, previous.eigenvalues[1] * previous.Q[1] * scale / previous.scale)

@@ -1,1 +1,0 @@
-"""When a run may end: the meaning of `tol`, and the one certificate that every method must pass."""

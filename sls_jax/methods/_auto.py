@@ -1,0 +1,76 @@
+"""The default method. It only chooses among the parts of `_fit/`, and gives them their sizes."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+from sls_jax._core.backend import namespace
+from sls_jax._core.checks import require_between
+from sls_jax._fit import approach, sizes, table
+from sls_jax._fit.moves import Findings, Iterate, Move
+from sls_jax._fit.preconditioner import Shape
+from sls_jax._fit.sampling import next_size
+from sls_jax._objective.chunks import Chunking
+from sls_jax._objective.flatten import Layout
+from sls_jax._objective.mean_loss import Objective
+from sls_jax.methods._base import Method
+
+
+@dataclasses.dataclass(frozen=True)
+class Auto(Method):
+    """Trust-region Newton, after L-BFGS on a growing sample if the Hessian is dear.
+
+    Attributes:
+        memory_bytes: The budget for the preconditioner and the L-BFGS pairs, working copies
+            included. The least that they can use is 16 copies of the parameters.
+    """
+
+    memory_bytes: int = sizes.MEMORY_BYTES
+
+    _memory_tag = "5"
+    _runs_on_host = True
+    _takes_constraints = True
+    _stream_as_rows = 2**9  # which gives chunks of 16 draws
+
+    # Not options: the ablation overrides them to measure what each part contributes.
+    _pairs: ClassVar[int] = 16
+    _accuracy: ClassVar[float] = 0.5  # the test's standard error, in units of δ²
+    _subsample: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        require_between("memory_bytes", self.memory_bytes, 0)
+
+    def _chunk_shape(self, size: int, layout: Layout) -> tuple[int, int]:
+        return sizes.chunk_shape(size, layout, self.memory_bytes)
+
+    def _chunking(self, size: int, rows: int, groups: int) -> Chunking:
+        return Chunking.standard(size, rows, groups)
+
+    def _shape(self, objective: Objective) -> Shape:
+        return sizes.sketch_shape(objective, self.memory_bytes)
+
+    def _options(self, objective: Objective) -> approach.Options:
+        affordable = sizes.entries(objective.layout, self.memory_bytes) // objective.layout.size
+        pairs = max(2, min(self._pairs, affordable))
+        return approach.Options(self._shape(objective), pairs, self._accuracy)
+
+    def _default_tol(self, finite: bool, dtype: np.dtype) -> float:
+        return float(np.finfo(dtype).eps) if finite else super()._default_tol(finite, dtype)
+
+    def _start(self, objective: Objective, x: jax.Array) -> Iterate:
+        chunks = namespace(x).int32(0 if self._subsample else objective.max_chunks)
+        return table.start(x, next_size(objective, chunks), self._options(objective))
+
+    def _rebuilt(self, objective: Objective, core: Iterate, gradient_size: Any) -> Iterate:
+        chunks = next_size(objective, (gradient_size - 1) // objective.examples(1))
+        return core._replace(memory=table.start(core.x, chunks, self._options(objective)).memory)
+
+    def _findings(self, memory: table.Memory) -> Findings:
+        return memory.finish.findings
+
+    def _move(
+        self, objective: Objective, now: Iterate, key: Any, room: jax.Array, tol: jax.Array
+    ) -> tuple[Iterate, Move]:
+        return table.move(objective, now, room, tol, self._options(objective))
