@@ -58,12 +58,10 @@ class Finish(NamedTuple):
     def continuing(
         self, point: Point, origin: jax.Array, decrease: jax.Array, near: jax.Array
     ) -> "Finish":
-        """From where another method has led. The first trial is the whole of Newton's step."""
+        """From where another method has led."""
         fresh = self.restarted(point, decrease)
-        search = fresh.descent.search
-        search = search._replace(alpha=search.alpha * transition.CEILING)
         return fresh._replace(
-            descent=fresh.descent._replace(origin=origin, near=near, search=search)
+            descent=fresh.descent._replace(origin=origin, near=near)
         )
 
     def reopened(self) -> "Finish":
@@ -167,7 +165,7 @@ def _stepped(
     # The matrix takes over once a Krylov model has cost as much in vain, or has led nowhere.
     model, stalled = descent.model, descent.stage == int(Stage.STALLED)
     in_vain = ~model.resolved & (model.products >= size)
-    in_vain |= model.eigenvalues[0] < 8 * np.finfo(model.Q.dtype).eps
+    in_vain |= descent.near & (model.eigenvalues[0] < krylov.SHIFT)
     switch = ~now.dense & (in_vain | stalled) & ~probing & (room - model.products > 4 * size)
     anew = descent.restarted(descent.point, descent.decrease)
     return after._replace(descent=select(switch, anew, descent), dense=now.dense | switch)

@@ -21,7 +21,7 @@ from sls_jax._fit.quasi_newton import Preconditioning
 from sls_jax._objective.constraints import ActiveSet
 
 LEAST_PRODUCTS = 3
-_SHIFT = 1e-4  # of the diagonal. It lets the search end where directions are exactly flat
+SHIFT = 1e-4  # of the diagonal. It lets the search end where directions are exactly flat
 _UNSEEN = 3e-3  # what is left of the arbitrary vector: about the chance to miss a shallow saddle
 _ROUGH = 0.05  # the relative residual of a step after which the run will go on
 
@@ -59,7 +59,7 @@ def measure(
 
     known = accuracy.near & previous.resolved & (active.free == previous.free).all()
     search = conjugate_gradients(
-        lambda vector: H(vector) + _SHIFT * vector,
+        lambda vector: H(vector) + SHIFT * vector,
         used * arbitrary(x, 1),
         M_inverse,
         lambda now: norm(now.r) <= _UNSEEN,
@@ -67,13 +67,13 @@ def measure(
     )
     image = search.r + used * arbitrary(x, 1)
     v, Av = select(search.indefinite, (search.p, search.Ap), (search.x, image))
-    flattest = _rayleigh(v, Av - _SHIFT * v)
+    flattest = _rayleigh(v, Av - SHIFT * v)
     flattest = select(known, _rescaled(previous, scale), flattest)
     searched = known | (norm(search.r) <= _UNSEEN)
 
     # A residual r hides a gain of at most ‖r‖²/2 over the least eigenvalue.
-    g, flat = used * scale * active.gradient, flattest[1] < CLEAR * _SHIFT
-    floor = xp.maximum(~flat * xp.sqrt(_SHIFT * accuracy.gain), 4 * accuracy.noise)
+    g, flat = used * scale * active.gradient, flattest[1] < CLEAR * SHIFT
+    floor = xp.maximum(~flat * xp.sqrt(SHIFT * accuracy.gain), 4 * accuracy.noise)
 
     def solved(now: Iteration) -> jax.Array:
         goes_on = (-g @ now.x / 2 > accuracy.gain) | ~searched
@@ -91,10 +91,11 @@ def measure(
     needed = accuracy.resolution < eps * (z @ z)
     rows = len(previous.Q)
     eigenvalues = padded(xp.stack([step[1], flattest[1]]), (rows,))
-    errors = padded(xp.stack([0 * step[1], xp.maximum(flattest[1], 0)]), (rows,))
+    # Newton's step has taken in the slope along the flattest direction. The error stops a second.
+    errors = padded(xp.stack([0 * step[1], flattest[1] > -SHIFT]), (rows,))
     return Model(
         scale=scale,
-        Q=padded(xp.stack([step[0], (flattest[1] < CLEAR * _SHIFT) * flattest[0]]), (rows, len(x))),
+        Q=padded(xp.stack([step[0], (flattest[1] < CLEAR * SHIFT) * flattest[0]]), (rows, len(x))),
         eigenvalues=eigenvalues,
         errors=errors + (CLEAR * eps) ** 2,
         diagonal=used.astype(x.dtype),

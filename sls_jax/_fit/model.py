@@ -86,7 +86,8 @@ def trust_region_step(
     radius: jax.Array,
     reach: jax.Array,
     x: jax.Array,
-    active: ActiveSet | None,
+    active: ActiveSet,
+    constrained: bool,
 ) -> Step:
     """p(λ) = −(B + λI)⁻¹g, for the least λ that keeps every coordinate within the radius."""
     xp = namespace(x)
@@ -98,17 +99,20 @@ def trust_region_step(
     saddle = model.eigenvalues[lowest] < -model.flatness(slopes, reach)[lowest]
     way_out = saddle * xp.where(slopes[lowest] > 0, -model.Q[lowest], model.Q[lowest])
     scaled = model.free * (p @ model.Q)
-    if active is not None:
+    if constrained:
         scaled, way_out = _inside(model, scaled, damped, way_out, box.Box.around(x, active))
     leaves_saddle = (way_out != 0).any()
     stride = xp.minimum(radius, reach)
     scaled = scaled + stride / 2 * way_out
 
     # Rounding must not move a parameter that nothing pulls on.
-    scaled = xp.where(abs(scaled) <= np.finfo(x.dtype).eps * norm(scaled), 0, scaled)
+    rounded = model.zero_rows | (abs(scaled) <= CLEAR * np.finfo(x.dtype).eps * norm(scaled))
+    scaled = xp.where(rounded & (active.gradient == 0), 0, scaled)
+    # A few directions are not at right angles.
+    taken = xp.where(model.dense, model.Q @ scaled, p + stride / 2 * leaves_saddle * (xp.arange(len(p)) == lowest))
     length = xp.maximum(leaves_saddle * stride, abs(p).max())
     return Step(
-        model.scale * scaled, length, model.eigenvalues @ (model.Q @ scaled) ** 2, leaves_saddle
+        model.scale * scaled, length, model.eigenvalues @ taken**2, leaves_saddle
     )
 
 

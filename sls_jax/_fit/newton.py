@@ -125,8 +125,12 @@ def step(problem: Problem, now: Descent, tol: Any, measure: Measure) -> Descent:
     gain = xp.where((model.zero_rows & (active.gradient != 0)).any(), np.inf, model.gain(slopes))
 
     unit = reach(point.value, slopes)
-    edges = None if problem.constraints is None else active
-    p = trust_region_step(model, slopes, now.search.alpha * unit, unit, point.x, edges)
+    # The first trial is the whole of Newton's step, unless the model has no minimum.
+    convex = (model.null | (model.eigenvalues > 0)).all()
+    first = xp.where(convex, np.inf, now.search.alpha)
+    now = now._replace(search=now.search._replace(alpha=xp.where(now.stall.value < np.inf, now.search.alpha, xp.minimum(first, transition.CEILING))))
+    constrained = problem.constraints is not None
+    p = trust_region_step(model, slopes, now.search.alpha * unit, unit, point.x, active, constrained)
     trial = problem.at(active.project(point.x + p.shift))
     search, change = _decided(now, active, trial, p.length / unit, p.curving, rounding.slack)
 
@@ -174,6 +178,10 @@ def _decided(
     by_slopes = linear + p @ (trial.gradient - point.gradient) / 2
     predicted = linear + curving / 2
     change = trial.value - point.value
+    # The loss may lose more digits than can be seen from outside. That is the likelier fault if
+    # the slopes bear the model out.
+    borne_out = abs(by_slopes - predicted) < -predicted / 4
+    slack = xp.maximum(slack, borne_out * np.finfo(p.dtype).eps ** (2 / 3) * abs(point.value))
     change = xp.where(-predicted <= 2 * slack, measured_change(change, by_slopes, slack), change)
 
     # At a saddle there is no slope, so the curvature's prediction stands in for one.

@@ -22,14 +22,14 @@ from sls_jax._objective.constraints import ActiveSet
 
 BEYOND, BACK, ONWARDS, VALLEY, KICK, OPPOSITE_KICK, DONE = range(7)
 _RISE = 1e3  # times the round-off: what the model expects beyond Newton's step
-_KICK = 0.1  # of the `reach`: short enough for the lowest power to lead, and long enough to see
+_KICK = 0.5  # of the `reach`, so that a fall of the fourth power stands clear of round-off
 
 
 class Probes(NamedTuple):
     point: Point  # that they start from
     decrease: jax.Array  # of the loss, from the run's start to there
     steps: jax.Array  # one row for each probe, which is zero if it is not needed
-    curvings: jax.Array  # pᵀHp of each
+    length: jax.Array  # of the next probe, as a share of its step
     next: jax.Array
     margin: jax.Array  # a change of the loss that is more than round-off
     round_off: jax.Array
@@ -38,7 +38,6 @@ class Probes(NamedTuple):
     silent: jax.Array  # those of them that have had no gradient at any probe
     ran_off: jax.Array
     imprecise: jax.Array
-    scale: jax.Array
     together: jax.Array  # the part of the step ONWARDS that moves along flat directions
     back: jax.Array  # the change of the gradient at BACK
     faint: jax.Array  # the direction of the slope that was taken for round-off, while it persists
@@ -47,9 +46,9 @@ class Probes(NamedTuple):
     def none(cls, point: Point) -> "Probes":
         xp, x = namespace(point.x), point.x
         zeros, nobody, zero = xp.zeros_like(x), xp.zeros(len(x), bool), xp.zeros((), x.dtype)
-        steps, curvings = xp.zeros((DONE, len(x)), x.dtype), xp.zeros(DONE, x.dtype)
+        steps = xp.zeros((DONE, len(x)), x.dtype)
         counts = xp.int32(DONE), zero, zero, xp.bool_(False)
-        return cls(point, zero, steps, curvings, *counts, *[nobody] * 4, *[zeros] * 4)
+        return cls(point, zero, steps, zero + 1, *counts, *[nobody] * 4, *[zeros] * 3)
 
     def following(self, index: Any) -> jax.Array:
         xp = namespace(self.steps)
@@ -81,7 +80,6 @@ def planned(problem: Problem, end: Descent, tol: Any) -> Probes:
     probes = Probes.none(point)._replace(
         decrease=end.decrease,
         steps=steps,
-        curvings=(steps / model.scale[None] @ model.Q.T) ** 2 @ model.eigenvalues,
         margin=rounding.slack + CLEAR * rounding.gain,
         settled=end.settled,
         zero_rows=model.zero_rows,
@@ -89,7 +87,6 @@ def planned(problem: Problem, end: Descent, tol: Any) -> Probes:
         imprecise=coarse & (rounding.by_entry > rounding.by_entry.max() / 100),
         ran_off=underflown & (point.x != end.origin),
         together=together,
-        scale=model.free * model.scale,
         round_off=rounding.gain,
         faint=(steps[KICK] != 0).any() * model.shift(ignored * (abs(ignored) > 0)),
     )
@@ -129,7 +126,7 @@ def _outwards(end: jax.Array, start: jax.Array) -> jax.Array:
 def _kicked(model: Model, x: jax.Array, active: ActiveSet, sign: int, kick: jax.Array) -> jax.Array:
     """Along flat directions. Equal components of a mixture part only in the third or fourth power."""
     xp = namespace(x)
-    unscaled = _KICK * xp.maximum(abs(x), 1) * arbitrary(x, 1)
+    unscaled = _KICK / 5 * xp.maximum(abs(x), 1) * arbitrary(x, 1)
     step = sign * xp.where(model.zero_rows, unscaled, model.shift(kick))
     return xp.where(x <= active.lower, abs(step), xp.where(x >= active.upper, -abs(step), step))
 
@@ -138,10 +135,10 @@ def tried(problem: Problem, probes: Probes) -> tuple[Probes, Point, jax.Array]:
     """Evaluate the next probe. Also says whether to descend from the point that it found."""
     xp, point, index = namespace(probes.steps), probes.point, probes.next
     active, margin = problem.active_set(point), probes.margin
-    aim = point.x + probes.steps[index]
+    aim = point.x + probes.length * probes.steps[index]
     found = problem.at(active.project(aim))
     p, y, rise = found.x - point.x, found.gradient - point.gradient, found.value - point.value
-    clipped, curving = (found.x != aim).any(), probes.curvings[index]
+    clipped, curving = (found.x != aim).any(), 2 * _RISE * probes.round_off * probes.length**2
 
     fades = (index == BEYOND) & ~clipped & (CLEAR * (p @ y) < curving) & (CLEAR * rise < curving)
     shares = abs(p * active.gradient)
@@ -150,13 +147,15 @@ def tried(problem: Problem, probes: Probes) -> tuple[Probes, Point, jax.Array]:
 
     bent = (index == VALLEY) & (p @ y > CLEAR * curving)
     kicked, woken = index >= KICK, probes.zero_rows & (found.gradient != 0)
-    surprising = (norm(probes.scale * y) ** 2 > probes.round_off) | (rise > margin) | woken.any()
+    above_tangent = rise - p @ active.gradient
+    surprising = (abs(p @ y - 2 * above_tangent) > abs(above_tangent) / 2 + margin) | woken.any()
     # Round-off changes from point to point. A slope that does not is real, as when one row holds
     # huge values in several columns.
     slope, terms = probes.faint @ active.gradient, abs(probes.faint) @ abs(point.gradient)
     persists = CLEAR * (abs(probes.faint @ y) + np.finfo(p.dtype).eps * terms) < slope
     after = probes._replace(
         next=probes.following(index + 1),
+        length=xp.ones_like(probes.length),
         silent=probes.silent & ~(kicked & woken),
         ran_off=probes.ran_off | ran_off,
         imprecise=probes.imprecise | (bent & (abs(p) > 0)),
@@ -166,16 +165,20 @@ def tried(problem: Problem, probes: Probes) -> tuple[Probes, Point, jax.Array]:
     descend = (rise < -margin) | ran_off.any() | (kicked & (surprising | ~probes.settled))
     # A parameter that the loss does not depend on stays where it was.
     found = found._replace(x=xp.where(kicked & probes.zero_rows & ~woken, point.x, found.x))
-    return after, found, descend & xp.isfinite(found.value)
+    # Outside the loss's domain, try a shorter step.
+    inside = xp.isfinite(found.value) | ~xp.isfinite(aim).all()
+    shorter = probes._replace(length=probes.length / 4)
+    return select(inside, after, shorter), found, descend & xp.isfinite(found.value)
 
 
 def _is_one_sided(probes: Probes, p: jax.Array, y: jax.Array, gradient: jax.Array) -> jax.Array:
     """The entries whose slope steepens on the way back, and stays level on the way onwards."""
-    felt, least = abs(probes.back * p), probes.margin / CLEAR
-    alone = (abs(y) <= abs(gradient)) & (felt > least)
-    along = probes.together
-    together = abs(probes.back @ along) > CLEAR * (abs(y @ along) + probes.margin)
-    return alone | (together & (felt > felt.max() / 100))
+    xp, along = namespace(p), probes.together
+    felt, clear = abs(probes.back * p), xp.sqrt(probes.margin * abs(probes.point.value))
+    alone = (abs(y) <= abs(gradient)) & (abs(probes.back) > CLEAR * abs(gradient))
+    # A flat direction is found only roughly, and what is wrong in it is felt on the way back.
+    together = abs(probes.back @ along) > CLEAR * abs(y @ along) + clear
+    return (alone & (felt > probes.round_off)) | (together & (felt > felt.max() / 100))
 
 
 def verdict(probes: Probes, origin: jax.Array, size: int) -> tuple[jax.Array, Findings]:

@@ -82,11 +82,7 @@ def _handed_over(now: Iterate) -> Iterate:
     memory, xp = now.memory, namespace(now.x)
     _, _, origin, estimate = memory.approach.sampling
     point = Point(now.x, now.value, estimate.gradient, estimate.spread)
-    fresh = select(
-        memory.alone,
-        memory.finish.restarted(point, memory.approach.decrease),
-        memory.finish.continuing(point, origin.x, memory.approach.decrease, memory.approach.near),
-    )
+    fresh = memory.finish.continuing(point, origin.x, memory.approach.decrease, memory.approach.near)
     return now._replace(memory=memory._replace(finish=fresh, finishing=xp.bool_(True)))
 
 

@@ -11,6 +11,7 @@ from sls_jax._fit.model import CLEAR, Model
 
 # The standard error of a gradient's round-off is about 0.15 of eps times its terms' size.
 _GRADIENT_NOISE = 0.3
+_CANCELLING = 100  # times their joint effect: more than separate effects reach by chance
 
 
 class Tolerance(NamedTuple):
@@ -71,13 +72,19 @@ class Rounding(NamedTuple):
         least = xp.minimum((eps * model.separate(origin)) ** 2, eps * abs(tolerance.decrease))
         counted = ~model.null | (slopes != 0)
         by_slopes = (counted * tolerance.noise * (tolerance.noise / model.curvatures)) @ model.Q**2
-        by_entry = (eps * separate) ** 2 + least + xp.minimum(model.diagonal, 1) * by_slopes
+        by_entry = (eps * separate) ** 2 + xp.minimum(model.diagonal, 1) * by_slopes
+        # Where large parameters cancel, curvatures that fall step by step into round-off may go on.
+        cancelling = separate @ separate > _CANCELLING * (model.xHx + tolerance.size)
+        graded = (~model.null & (abs(model.eigenvalues) < eps)).any()
+        lost = (cancelling & graded & model.null) * tolerance.size @ model.Q**2
+        by_entry += xp.minimum(model.diagonal, 1) * lost
         cancelled = xp.sqrt(tolerance.size) * norm(separate)
         # Where large terms cancel, a loss as small as their rounding is not known to be zero.
-        zero = xp.minimum(CLEAR * by_entry.sum(), eps * model.xHx + least.sum())
+        zero = xp.minimum(CLEAR * by_entry.sum(), eps * model.xHx) + least.sum()
+        exact_fit = abs(value) <= zero
         return cls(
             by_entry=by_entry,
-            gain=by_entry.sum() + eps * tolerance.size,
+            gain=by_entry.sum() + eps * tolerance.size + exact_fit * zero,
             slack=transition.round_off(abs(value) + tolerance.size + cancelled),
-            exact_fit=abs(value) <= zero,
+            exact_fit=exact_fit,
         )

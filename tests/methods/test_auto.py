@@ -89,11 +89,12 @@ def test_samples_grow_and_trials_are_tested_on_fewer_examples():
 
 
 def test_delta_sizes_the_test():
-    init, step = sls.solver(squared_error)
+    init, step = sls.solver(squared_error, max_passes=50)
     data = regression(60_000)
     state = init(np.zeros(5), data)
     memory = state._progress.iterate.memory
-    memory = memory._replace(sampling=memory.sampling._replace(wanted=jnp.int32(8)))
+    sampling = memory.approach.sampling._replace(wanted=jnp.int32(8))
+    memory = memory._replace(approach=memory.approach._replace(sampling=sampling))
     larger = state._progress.iterate._replace(memory=memory)
     state = step(sls.SolverState(state._progress.replace(iterate=larger)), data)
 
@@ -122,7 +123,7 @@ def test_few_examples_or_many_parameters(rows, columns):
 def test_the_state_of_ten_million_parameters_fits_the_budget():
     init, _ = sls.solver(lambda table, row: table[row] ** 2)
     params, rows = jax.ShapeDtypeStruct((10**7,), jnp.float32), jnp.arange(10_000)
-    curvature = jax.eval_shape(init, params, rows)._progress.iterate.memory.course.curvature
+    curvature = jax.eval_shape(init, params, rows)._progress.iterate.memory.approach.curvature
     assert (
         sum(leaf.size * 4 for leaf in jax.tree.leaves(curvature))
         < sls.methods.Auto().memory_bytes / 2

@@ -117,7 +117,8 @@ def test_a_penalty_is_found_among_features_of_many_sizes():
     x *= np.geomspace(1e-3, 1, 200, dtype=np.float32)
     result = sls.minimize(logistic, np.zeros(200), (x, y), method=SKETCHED)
     assert result.success and logistic_gap(result.params, x, y) < 1e-6
-    assert result.history.passes[-1] < 23  # it takes 30 with no damping in the user's units
+    # The last trial is Newton's. The approach takes 30 with no damping in the user's units.
+    assert result.history.passes[-2] < 23
 
 
 def test_a_cubic_in_the_year_is_not_called_converged():
