@@ -153,7 +153,7 @@ def _stepped(
     # A descent from a probe need only show that it leads no lower.
     ended = (
         probing
-        & (descent.gain <= now.probes.round_off)
+        & (descent.gain <= now.probes.margin)
         & (descent.model.eigenvalues >= -descent.flatness).all()
     )
     stage = xp.where(ended, int(Stage.SETTLED), descent.stage)

@@ -59,7 +59,7 @@ class Model(NamedTuple):
     def slopes(self, gradient: jax.Array, noise: jax.Array) -> jax.Array:
         """Along Q. With no curvature, as between duplicate columns, `noise` is no slope."""
         slopes = self.Q @ (self.scale * gradient)
-        return namespace(slopes).where(self.null & (abs(slopes) <= CLEAR * noise), 0, slopes)
+        return namespace(slopes).where(self.null & (abs(slopes) <= 4 * noise), 0, slopes)
 
     def gain(self, slopes: jax.Array) -> jax.Array:
         """What Newton's step would take off the loss: half of Newton's decrement."""

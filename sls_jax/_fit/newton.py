@@ -137,7 +137,7 @@ def step(problem: Problem, now: Descent, tol: Any, measure: Measure) -> Descent:
     # The gain is the gap only where the Hessian holds. A loose tolerance counts once that has
     # shown in Newton's fast convergence: in a curved valley, the gain is small and stays so.
     earlier = xp.where(now.stale, now.gain, now.earlier_gain)
-    small = gain <= rounding.gain
+    small = (gain <= rounding.gain) & ((gain <= tolerance.resolution) | rounding.exact_fit)
     small |= (earlier <= tolerance.gap) & (CLEAR * gain <= earlier)
     stall = select(now.stale, now.stall.after(point.value, rounding.slack, gain), now.stall)
     stuck = ~search.accepted & (

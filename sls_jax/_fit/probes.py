@@ -20,7 +20,7 @@ from sls_jax._fit.problem import Point, Problem
 from sls_jax._fit.tolerance import Rounding
 from sls_jax._objective.constraints import ActiveSet
 
-BEYOND, BACK, ONWARDS, VALLEY, KICK, OPPOSITE_KICK, DONE = range(7)
+BEYOND, BACK, ONWARDS, VALLEY, KICK, KICK_BACK, LEAP, LEAP_BACK, DONE = range(9)
 _RISE = 1e3  # times the round-off: what the model expects beyond Newton's step
 _KICK = 0.5  # of the `reach`, so that a fall of the fourth power stands clear of round-off
 
@@ -30,6 +30,7 @@ class Probes(NamedTuple):
     decrease: jax.Array  # of the loss, from the run's start to there
     steps: jax.Array  # one row for each probe, which is zero if it is not needed
     length: jax.Array  # of the next probe, as a share of its step
+    shortest: jax.Array  # of the leaps, as such a share
     next: jax.Array
     margin: jax.Array  # a change of the loss that is more than round-off
     round_off: jax.Array
@@ -39,6 +40,7 @@ class Probes(NamedTuple):
     ran_off: jax.Array
     imprecise: jax.Array
     together: jax.Array  # the part of the step ONWARDS that moves along flat directions
+    separate: jax.Array  # √Hᵢᵢ times each entry of that step
     back: jax.Array  # the change of the gradient at BACK
     faint: jax.Array  # the direction of the slope that was taken for round-off, while it persists
 
@@ -48,7 +50,7 @@ class Probes(NamedTuple):
         zeros, nobody, zero = xp.zeros_like(x), xp.zeros(len(x), bool), xp.zeros((), x.dtype)
         steps = xp.zeros((DONE, len(x)), x.dtype)
         counts = xp.int32(DONE), zero, zero, xp.bool_(False)
-        return cls(point, zero, steps, zero + 1, *counts, *[nobody] * 4, *[zeros] * 3)
+        return cls(point, zero, steps, zero + 1, zero, *counts, *[nobody] * 4, *[zeros] * 4)
 
     def following(self, index: Any) -> jax.Array:
         xp = namespace(self.steps)
@@ -64,15 +66,18 @@ def planned(problem: Problem, end: Descent, tol: Any) -> Probes:
     coarse = (rounding.gain > tolerance.resolution) & ~rounding.exact_fit
     flat = (model.eigenvalues <= end.flatness) | ~end.settled
 
-    beyond = _beyond_newtons_step(model, xp.where(flat, 0, slopes), rounding.gain)
+    round_off = xp.maximum(rounding.gain, xp.where(end.settled, end.gain, 0))
+    beyond = _beyond_newtons_step(model, xp.where(flat, 0, slopes), round_off)
     alone, together = _idle_travel(model, point.x, end.origin, tolerance.size)
     onwards = xp.where(alone != 0, alone, together)
-    kick = flat * arbitrary(slopes, 0) * _KICK * newton.reach(point.value, slopes)
-    kicks = [_kicked(model, point.x, active, sign, kick) for sign in (1, -1)]
-    sloping = norm(flat * slopes) * norm(model.separate(point.x)) > tolerance.resolution
-    valley = _beyond_newtons_step(model, sloping * flat * slopes, rounding.gain)
-    steps = xp.stack([model.shift(beyond), -onwards, onwards, model.shift(valley), *kicks])
-    wanted = xp.array([end.settled] * 4 + [True] * 2) & ~rounding.exact_fit & ~coarse
+    reach, extent = newton.reach(point.value, slopes), norm(model.separate(point.x))
+    kick = flat * (_KICK * arbitrary(slopes, 0))
+    kicks = [_kicked(model, point.x, active, sign, reach * kick) for sign in (1, -1)]
+    leap = (extent > CLEAR * reach) * extent * model.shift(kick)
+    sloping = norm(flat * slopes) * extent > tolerance.resolution
+    valley = _beyond_newtons_step(model, sloping * flat * slopes, round_off)
+    steps = xp.stack([model.shift(beyond), -onwards, onwards, model.shift(valley), *kicks, leap, -leap])
+    wanted = xp.array([end.settled] * 4 + [True] * 2 + [end.settled] * 2) & ~rounding.exact_fit & ~coarse
     steps = xp.where(wanted[:, None] & xp.isfinite(steps), steps, 0)
 
     underflown = (tolerance.noise**2 < np.finfo(point.x.dtype).tiny * np.finfo(point.x.dtype).eps) & ~rounding.exact_fit
@@ -86,8 +91,10 @@ def planned(problem: Problem, end: Descent, tol: Any) -> Probes:
         silent=model.zero_rows,
         imprecise=coarse & (rounding.by_entry > rounding.by_entry.max() / 100),
         ran_off=underflown & (point.x != end.origin),
+        shortest=CLEAR * reach / extent,
         together=together,
-        round_off=rounding.gain,
+        separate=abs(model.separate(onwards)),
+        round_off=round_off,
         faint=(steps[KICK] != 0).any() * model.shift(ignored * (abs(ignored) > 0)),
     )
     return probes._replace(next=probes.following(0))
@@ -146,7 +153,7 @@ def tried(problem: Problem, probes: Probes) -> tuple[Probes, Point, jax.Array]:
     ran_off |= (index == ONWARDS) & _is_one_sided(probes, p, y, active.gradient) & (found.x == aim)
 
     bent = (index == VALLEY) & (p @ y > CLEAR * curving)
-    kicked, woken = index >= KICK, probes.zero_rows & (found.gradient != 0)
+    kicked, woken = (index == KICK) | (index == KICK_BACK), probes.zero_rows & (found.gradient != 0)
     above_tangent = rise - p @ active.gradient
     surprising = (abs(p @ y - 2 * above_tangent) > abs(above_tangent) / 2 + margin) | woken.any()
     # Round-off changes from point to point. A slope that does not is real, as when one row holds
@@ -163,10 +170,12 @@ def tried(problem: Problem, probes: Probes) -> tuple[Probes, Point, jax.Array]:
         faint=xp.where(kicked & ~persists, 0, probes.faint),
     )
     descend = (rise < -margin) | ran_off.any() | (kicked & (surprising | ~probes.settled))
+    descend |= (index >= LEAP) & (CLEAR**2 * rise < abs(point.value))
     # A parameter that the loss does not depend on stays where it was.
     found = found._replace(x=xp.where(kicked & probes.zero_rows & ~woken, point.x, found.x))
     # Outside the loss's domain, try a shorter step.
     inside = xp.isfinite(found.value) | ~xp.isfinite(aim).all()
+    inside &= (index < LEAP) | (probes.length / 4 < probes.shortest)
     shorter = probes._replace(length=probes.length / 4)
     return select(inside, after, shorter), found, descend & xp.isfinite(found.value)
 
@@ -175,10 +184,12 @@ def _is_one_sided(probes: Probes, p: jax.Array, y: jax.Array, gradient: jax.Arra
     """The entries whose slope steepens on the way back, and stays level on the way onwards."""
     xp, along = namespace(p), probes.together
     felt, clear = abs(probes.back * p), xp.sqrt(probes.margin * abs(probes.point.value))
-    alone = (abs(y) <= abs(gradient)) & (abs(probes.back) > CLEAR * abs(gradient))
+    # By Cauchy and Schwarz, a quadratic could make an entry feel no more than this.
+    quadratic = probes.separate * xp.sqrt(abs(p @ y)) + probes.round_off
+    alone = (abs(y) <= abs(gradient)) & (felt > CLEAR * quadratic)
     # A flat direction is found only roughly, and what is wrong in it is felt on the way back.
     together = abs(probes.back @ along) > CLEAR * abs(y @ along) + clear
-    return (alone & (felt > probes.round_off)) | (together & (felt > felt.max() / 100))
+    return alone | (together & (felt > felt.max() / 100))
 
 
 def verdict(probes: Probes, origin: jax.Array, size: int) -> tuple[jax.Array, Findings]:
