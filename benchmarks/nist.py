@@ -4,6 +4,7 @@ python -m benchmarks.nist DATA
 """
 
 import argparse
+import itertools
 import re
 from pathlib import Path
 
@@ -74,12 +75,21 @@ def nist_folder(data_folder):
     return [find(data_folder, f"nist/{name}.dat") for name in MODELS][0].parent
 
 
+def orders(name, size):
+    """A sum of exponentials is the same model in any order of its terms."""
+    if name == "Lanczos3":
+        return [np.ravel(terms) for terms in itertools.permutations([(0, 1), (2, 3), (4, 5)])]
+    return [np.arange(size)] + [[0, 2, 1, 4, 3]] * (name == "MGH17")
+
+
 def fit(folder, name):
     """The result and its fewest correct digits, from each of the two starts."""
     loss, data, starts, certified = read(folder, name)
     for start in starts:
         result = sls.minimize(loss, start, data, tol=1e-12, max_passes=20_000, progress=False)
-        yield result, -np.log10(np.max(abs(result.params / certified - 1)))
+        found = np.asarray(result.params)
+        errors = (np.max(abs(found[order] / certified - 1)) for order in orders(name, len(found)))
+        yield result, -np.log10(min(errors))
 
 
 def main():

@@ -40,6 +40,9 @@ def measure(times: Times, x: jax.Array, free: jax.Array, previous: Model) -> Mod
     eigenvalues = xp.sum(rotation @ matrix * rotation, 1)
     noise = eps * abs(matrix) + abs(matrix - matrix.T)
     rounding = xp.sum(abs(rotation) @ noise * abs(rotation), 1)
+    # Where the loss's own terms cancel, all flat directions share that noise.
+    slight = abs(eigenvalues) < eps
+    rounding = xp.maximum(rounding, slight * (slight * rounding).max())
     Q, scale = select(rescaled, rotation, rotation @ basis), scale * change
     same_basis = previous.dense & ~rescaled & (free == previous.free).all()
     conditioned = abs(eigenvalues).min() > _CONDITIONED * eps

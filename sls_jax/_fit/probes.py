@@ -73,7 +73,8 @@ def planned(problem: Problem, end: Descent, tol: Any) -> Probes:
     reach, extent = newton.reach(point.value, slopes), norm(model.separate(point.x))
     kick = flat * (_KICK * arbitrary(slopes, 0))
     kicks = [_kicked(model, point.x, active, sign, reach * kick) for sign in (1, -1)]
-    leap = (extent > CLEAR * reach) * extent * model.shift(kick)
+    joint = xp.sqrt(model.xHx)
+    leap = (joint > CLEAR * reach) * joint * model.shift(kick)
     sloping = norm(flat * slopes) * extent > tolerance.resolution
     valley = _beyond_newtons_step(model, sloping * flat * slopes, round_off)
     steps = xp.stack([model.shift(beyond), -onwards, onwards, model.shift(valley), *kicks, leap, -leap])
@@ -91,7 +92,7 @@ def planned(problem: Problem, end: Descent, tol: Any) -> Probes:
         silent=model.zero_rows,
         imprecise=coarse & (rounding.by_entry > rounding.by_entry.max() / 100),
         ran_off=underflown & (point.x != end.origin),
-        shortest=CLEAR * reach / extent,
+        shortest=CLEAR * reach / joint,
         together=together,
         separate=abs(model.separate(onwards)),
         round_off=round_off,

@@ -70,8 +70,8 @@ class Rounding(NamedTuple):
         # A parameter that tends to zero is held to the rounding of its start. That cannot cost
         # more than the rounding of the decrease, however steep a pole becomes.
         least = xp.minimum((eps * model.separate(origin)) ** 2, eps * abs(tolerance.decrease))
-        counted = ~model.null | (slopes != 0)
-        by_slopes = (counted * tolerance.noise * (tolerance.noise / model.curvatures)) @ model.Q**2
+        noise = xp.minimum(tolerance.noise, CLEAR * abs(slopes))
+        by_slopes = noise * (noise / model.curvatures) @ model.Q**2
         by_entry = (eps * separate) ** 2 + xp.minimum(model.diagonal, 1) * by_slopes
         # Where large parameters cancel, curvatures that fall step by step into round-off may go on.
         cancelling = separate @ separate > _CANCELLING * (model.xHx + tolerance.size)
