@@ -114,8 +114,8 @@ def test_a_new_state_keeps_its_memory_until_its_classes_are_gone():
     state = step(step(init(START, DATA), DATA), DATA)
     saved = pickle.dumps(state)
     chex.assert_trees_all_equal(step(pickle.loads(saved), DATA), step(state, DATA))
-    assert b"sls_jax.methods._" in saved
-    state = pickle.loads(saved.replace(b"sls_jax.methods._", b"sls_jax.methods.x"))
+    assert b"sls_jax._fit." in saved
+    state = pickle.loads(saved.replace(b"sls_jax._fit.", b"sls_jax._fix."))
     while not state.done:
         state = step(state, DATA)
     np.testing.assert_allclose(state.params, least_squares(*DATA), atol=1e-3)

@@ -55,6 +55,8 @@ def while_loop(
 
 def once(needed: Any, compute: Callable[[], Output], otherwise: Output) -> Output:
     """As `cond`, which under `vmap` would always compute. This does so only if some fit must."""
+    if isinstance(needed, _HOST_TYPES):
+        return compute() if needed else otherwise
     return while_loop(lambda c: c[0], lambda c: (c[0] & False, compute()), (needed, otherwise))[1]
 
 

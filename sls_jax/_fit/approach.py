@@ -31,7 +31,7 @@ from sls_jax._objective.mean_loss import Objective
 
 RULE = Rule(max_alpha=1.0, theta=newton.RULE.theta)
 PATIENCE = 12  # trials with no progress, after which a sample is given up
-_CAUTION = 8  # a quasi-Newton model underestimates f − f*, for it has not seen every direction
+_CAUTION = 2  # a quasi-Newton model underestimates f − f*, for it has not seen every direction
 _MAX_CANCELLATION = 1e3  # more slack than this would let the loss rise visibly
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from sls_jax._core.backend import eigh, namespace, select, while_loop
+from sls_jax._core.backend import eigh, namespace, select, varying_as, while_loop
 from sls_jax._fit.model import Model
 
 Times = Callable[[jax.Array], jax.Array]  # the Hessian times each row
@@ -69,7 +69,8 @@ def resolved(times: Times, x: jax.Array, free: jax.Array) -> Model:
     def again(model: Model) -> Model:
         return measure(times, x, free, model)._replace(products=model.products + len(x))
 
-    return while_loop(unresolved, again, Model.empty(x, len(x)))
+    # Under `shard_map`, the model differs between devices wherever x does.
+    return while_loop(unresolved, again, varying_as(x[0] > 0, Model.empty(x, len(x))))
 
 
 def _diagonal(sizes: jax.Array) -> jax.Array:

@@ -7,13 +7,13 @@ import jax
 import numpy as np
 
 from sls_jax._core import transition
-from sls_jax._core.backend import cond, namespace, select, while_loop
+from sls_jax._core.backend import cond, namespace, once, select, while_loop
 from sls_jax._core.result import Status
 from sls_jax._fit import dense, krylov, newton, probes
 from sls_jax._fit.krylov import Accuracy
 from sls_jax._fit.model import Model
 from sls_jax._fit.moves import Findings
-from sls_jax._fit.newton import Descent, Stage
+from sls_jax._fit.newton import Descent
 from sls_jax._fit.preconditioner import MAX_DENSE
 from sls_jax._fit.probes import Probes
 from sls_jax._fit.problem import Point, Problem
@@ -156,16 +156,16 @@ def _stepped(
         & (descent.gain <= now.probes.margin)
         & (descent.model.eigenvalues >= -descent.flatness).all()
     )
-    stage = xp.where(ended, int(Stage.SETTLED), descent.stage)
+    stage = xp.where(ended, newton.SETTLED, descent.stage)
     descent = descent._replace(stage=stage, near=descent.near & ~probing)
     after = now._replace(descent=descent, probing=probing)
     if precondition is None or not could_be_dense:
         return after
 
     # The matrix takes over once a Krylov model has cost as much in vain, or has led nowhere.
-    model, stalled = descent.model, descent.stage == int(Stage.STALLED)
+    model, stalled = descent.model, descent.stage == newton.STALLED
     in_vain = ~model.resolved & (model.products >= size)
-    in_vain |= descent.near & (model.eigenvalues[0] < krylov.SHIFT)
+    in_vain |= descent.near & krylov.is_ill_conditioned(model, descent.point)
     switch = ~now.dense & (in_vain | stalled) & ~probing & (room - model.products > 4 * size)
     anew = descent.restarted(descent.point, descent.decrease)
     return after._replace(descent=select(switch, anew, descent), dense=now.dense | switch)
@@ -173,7 +173,7 @@ def _stepped(
 
 def _probed(problem: Problem, now: Finish, tol: Any) -> Finish:
     descent = now.descent
-    plan = cond(now.probing, lambda: now.probes, lambda: probes.planned(problem, descent, tol))
+    plan = once(~now.probing, lambda: probes.planned(problem, descent, tol), now.probes)
 
     def tried() -> tuple[Probes, Descent, jax.Array]:
         after, found, descend = probes.tried(problem, plan)
@@ -182,7 +182,7 @@ def _probed(problem: Problem, now: Finish, tol: Any) -> Finish:
         return after, moved._replace(passes=descent.passes + 1), descend & (rise < -plan.margin)
 
     no = namespace(now.dense).bool_(False)
-    plan, descent, lower = cond(plan.next < probes.DONE, tried, lambda: (plan, descent, no))
+    plan, descent, lower = once(plan.next < probes.DONE, tried, (plan, descent, no))
     done = (plan.next == probes.DONE) & ~descent.descending
     ended = probes.verdict(plan, descent.origin, problem.size)
     status, findings = select(done, ended, (now.status, now.findings))

@@ -16,7 +16,7 @@ from sls_jax._core.backend import namespace, norm, once, padded, select
 from sls_jax._fit.arbitrary import arbitrary
 from sls_jax._fit.conjugate_gradients import Iteration, Linear, conjugate_gradients
 from sls_jax._fit.model import CLEAR, Model
-from sls_jax._fit.problem import Problem
+from sls_jax._fit.problem import Point, Problem
 from sls_jax._fit.quasi_newton import Preconditioning
 from sls_jax._objective.constraints import ActiveSet
 
@@ -105,6 +105,16 @@ def measure(
         resolved=searched & solved(newton) & (step[1] > 8 * eps),
         products=1 + search.products + newton.products + needed,
     )
+
+
+def is_ill_conditioned(model: Model, point: Point) -> jax.Array:
+    """Whether a gain may hide along directions that are flatter than the search can see.
+
+    A polynomial's columns have such directions, and large parameters that cancel along them.
+    """
+    z, least = model.separate(point.x), model.eigenvalues[:2].min()
+    cancelling = (least < CLEAR * SHIFT) & (CLEAR * SHIFT * (z @ z) > abs(point.value))
+    return cancelling | (model.eigenvalues[0] < 8 * np.finfo(z.dtype).eps)
 
 
 def _jacobi_scaling(product: Linear, z: jax.Array, guess: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from sls_jax._core.backend import cond, namespace, norm, select
+from sls_jax._core.backend import namespace, norm, once, select
 from sls_jax._fit import box
 from sls_jax._objective.constraints import ActiveSet
 
@@ -47,6 +47,10 @@ class Model(NamedTuple):
     @property
     def null(self) -> jax.Array:
         return abs(self.eigenvalues) <= 4 * self.errors
+
+    @property
+    def convex(self) -> jax.Array:
+        return (self.null | (self.eigenvalues > 0)).all()
 
     @property
     def zero_rows(self) -> jax.Array:
@@ -125,17 +129,13 @@ def _inside(
     inwards = model.free * ((edges.lower == 0).astype(p.dtype) - (edges.upper == 0))
     way_out = select((way_out @ inwards < 0), -way_out, way_out)
 
-    def on_all_directions() -> Any:
-        root = model.free[None] * model.Q / xp.sqrt(damped)[:, None]
-        blocked = (way_out * inwards < 0).any()
-        return box.active_set_step(p, root, edges), cond(
-            blocked,
-            lambda: box.lowest_inwards(
-                model.Q.T * model.eigenvalues[None] @ model.Q, model.free, inwards
-            ),
-            lambda: way_out,
-        )
+    def along_the_edges() -> jax.Array:
+        hessian = model.Q.T * model.eigenvalues[None] @ model.Q
+        return box.lowest_inwards(hessian, model.free, inwards)
 
     if len(model.Q) != len(p):
         return p, way_out
-    return cond(model.dense, on_all_directions, lambda: (p, way_out))
+    root = model.free[None] * model.Q / xp.sqrt(damped)[:, None]
+    blocked = model.dense & (way_out * inwards < 0).any()
+    inside = once(model.dense, lambda: box.active_set_step(p, root, edges), p)
+    return inside, once(blocked, along_the_edges, way_out)

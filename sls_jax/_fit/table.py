@@ -30,7 +30,7 @@ class Memory(NamedTuple):
 
 def start(x: jax.Array, chunks: jax.Array, options: Options) -> Iterate:
     first, no = approach.start(x, chunks, options), namespace(x).bool_(False)
-    nowhere = Point(x, first.value, first.memory.direction, first.value)
+    nowhere = Point(x, first.memory.decrease, first.memory.direction, first.memory.decrease)
     return first._replace(memory=Memory(first.memory, Finish.start(nowhere), no, no))
 
 

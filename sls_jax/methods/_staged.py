@@ -311,9 +311,10 @@ def _examine(
         findings=end.findings,
     )
     value = xp.where(passed, claim.at.value, now.value)
-    ends = (Status.BUDGET, end.running & ~refuted), (Status.CONVERGED, passed)
-    move = _between_trials(now, passes * size, *ends)
-    return now._replace(value=value, memory=now.memory._replace(claim=after)), move
+    cut_short = end.running & ~refuted
+    move = _between_trials(now, passes * size, (Status.BUDGET, cut_short), (Status.CONVERGED, passed))
+    examined = now._replace(value=value, memory=now.memory._replace(claim=after))
+    return either(cut_short, now, examined), move
 
 
 def _value_and_gradient(objective: Objective, x: jax.Array, chunks: jax.Array) -> jax.Array:

@@ -26,7 +26,8 @@ def run(source, folder, **options):
         x = np.load(folder / "x.npy", mmap_mode="r")
     if source == "stream":
         return sls.minimize(squared_error, np.zeros(3), regression_stream, tol=1e-2, **options)
-    return sls.minimize(squared_error, np.zeros(3), (x, y), **options)
+    # With this budget the run has both the approach and Newton's steps.
+    return sls.minimize(squared_error, np.zeros(3), (x, y), **{"max_passes": 200} | options)
 
 
 def assert_identical(result, expected):

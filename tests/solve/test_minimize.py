@@ -66,7 +66,7 @@ def test_new_values_of_the_same_shape_compile_nothing(method, caplog):
         return squared_error(weights, example) + l2 * weights @ weights
 
     with jax.log_compiles():
-        first = sls.minimize(ridge, START, DATA, (0.1,), method)
+        first = sls.minimize(ridge, START, DATA, (0.1,), method, max_passes=500)
         assert "Compiling" in caplog.text and len(set(first.history.gradient_size)) > 1
         caplog.clear()
         other = regression(seed=1)

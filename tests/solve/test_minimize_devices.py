@@ -85,7 +85,7 @@ def test_sharded_parameters_and_data_under_a_set_mesh(kind, tmp_path):
 
     def note(state):
         shards.append(
-            state._progress.iterate.memory.course.curvature.pairs.steps.addressable_shards[
+            state._progress.iterate.memory.approach.curvature.pairs.steps.addressable_shards[
                 0
             ].data.shape
         )
@@ -104,7 +104,7 @@ def test_the_first_state_is_sharded_as_later_ones_are(monkeypatch):
     """Or each device would hold all of it, and the trials would compile twice."""
 
     def stop(_, run, trials):
-        raise RuntimeError(run.progress.iterate.memory.course.curvature.pairs.steps.sharding.spec)
+        raise RuntimeError(run.progress.iterate.memory.approach.curvature.pairs.steps.sharding.spec)
 
     monkeypatch.setattr("sls_jax._solve.drivers.CompiledDriver.extend", stop)
     start = jax.device_put(START, NamedSharding(mesh_of(AxisType.Auto), P("data")))
@@ -196,7 +196,7 @@ def test_the_pure_pair_under_shard_map_with_traced_weights_and_a_penalty_that_re
 
     def fit(data, weights, strength):
         options = {"weights": weights, "penalty": lambda w: strength * w @ w}
-        init, step = sls.solver(loss, axis_name="data", **options)
+        init, step = sls.solver(loss, axis_name="data", max_passes=100, **options)
         return jax.lax.while_loop(lambda s: ~s.done, lambda s: step(s, data), init(START, data))
 
     # Replicated outputs: shard_map itself checks that no decision can differ between devices.
