@@ -26,7 +26,7 @@ from sls_jax._objective.constraints import ActiveSet
 
 # Newton's step keeps half of its linear prediction, so θ = ½ would reject half.
 RULE = Rule(theta=0.01, shrink=4.0)
-_PATIENCE = 8  # models in a row that show no progress, after which the descent has stalled
+_PATIENCE = 4  # models in a row that show no progress, after which the descent has stalled
 _STEEP = 0.2  # of its slope: a step that leaves more is extended. On a parabola, none is left
 
 # A descent has settled when Newton's step would gain no more than the tolerance.

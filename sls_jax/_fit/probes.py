@@ -30,7 +30,6 @@ class Probes(NamedTuple):
     decrease: jax.Array  # of the loss, from the run's start to there
     steps: jax.Array  # one row for each probe, which is zero if it is not needed
     length: jax.Array  # of the next probe, as a share of its step
-    shortest: jax.Array  # of the leaps, as such a share
     next: jax.Array
     margin: jax.Array  # a change of the loss that is more than round-off
     round_off: jax.Array
@@ -50,7 +49,7 @@ class Probes(NamedTuple):
         zeros, nobody, zero = xp.zeros_like(x), xp.zeros(len(x), bool), xp.zeros((), x.dtype)
         steps = xp.zeros((DONE, len(x)), x.dtype)
         counts = xp.int32(DONE), zero, zero, xp.bool_(False)
-        return cls(point, zero, steps, zero + 1, zero, *counts, *[nobody] * 4, *[zeros] * 4)
+        return cls(point, zero, steps, zero + 1, *counts, *[nobody] * 4, *[zeros] * 4)
 
     def following(self, index: Any) -> jax.Array:
         xp = namespace(self.steps)
@@ -74,7 +73,7 @@ def planned(problem: Problem, end: Descent, tol: Any) -> Probes:
     kick = flat * (_KICK * arbitrary(slopes, 0))
     kicks = [_kicked(model, point.x, active, sign, reach * kick) for sign in (1, -1)]
     joint = xp.sqrt(model.xHx)
-    leap = (joint > CLEAR * reach) * joint * model.shift(kick)
+    leap = (joint > CLEAR * reach) * joint * model.shift(kick / norm(kick))
     sloping = norm(flat * slopes) * extent > tolerance.resolution
     valley = _beyond_newtons_step(model, sloping * flat * slopes, round_off)
     steps = xp.stack([model.shift(beyond), -onwards, onwards, model.shift(valley), *kicks, leap, -leap])
@@ -92,7 +91,6 @@ def planned(problem: Problem, end: Descent, tol: Any) -> Probes:
         silent=model.zero_rows,
         imprecise=coarse & (rounding.by_entry > rounding.by_entry.max() / 100),
         ran_off=underflown & (point.x != end.origin),
-        shortest=CLEAR * reach / joint,
         together=together,
         separate=abs(model.separate(onwards)),
         round_off=round_off,
@@ -176,8 +174,8 @@ def tried(problem: Problem, probes: Probes) -> tuple[Probes, Point, jax.Array]:
     found = found._replace(x=xp.where(kicked & probes.zero_rows & ~woken, point.x, found.x))
     # Outside the loss's domain, try a shorter step.
     inside = xp.isfinite(found.value) | ~xp.isfinite(aim).all()
-    inside &= (index < LEAP) | (probes.length / 4 < probes.shortest)
-    shorter = probes._replace(length=probes.length / 4)
+    inside &= (index < LEAP) | (probes.length <= 1 / 4)
+    shorter = probes._replace(length=probes.length / 2)
     return select(inside, after, shorter), found, descend & xp.isfinite(found.value)
 
 
@@ -197,13 +195,13 @@ def verdict(probes: Probes, origin: jax.Array, size: int) -> tuple[jax.Array, Fi
     """A status code, once no probe has led lower. The problem has `size` parameters."""
     moved, settled = probes.point.x != origin, probes.settled
     imprecise = probes.imprecise | (probes.faint != 0) & settled
-    flat = settled & ~imprecise.any() & (probes.ran_off | (probes.silent & moved))
+    flat = ~imprecise.any() & (probes.ran_off | (settled & probes.silent & moved))
     unused = settled & probes.silent & ~moved
     # With no gradient anywhere, ever, a flat loss cannot be told from a minimum.
     status = Status.first(
         (Status.PRECISION, imprecise.any()),
-        (Status.STALLED, ~settled),
         (Status.NO_EFFECT, flat.any() | (unused.sum() == size)),
+        (Status.STALLED, ~settled),
         (Status.CONVERGED, True),
     )
     return status, Findings(imprecise, flat, unused)
