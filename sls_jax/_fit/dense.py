@@ -15,6 +15,7 @@ from sls_jax._fit.model import Model
 Times = Callable[[jax.Array], jax.Array]  # the Hessian times each row
 
 _RESCALE = 4  # a scale is kept until it is this far off, since a new one spoils the eigenvectors
+_FADED = 64  # the most that a scale may lag behind
 _CONDITIONED = 1e3  # epsilons: an eigenvalue that any basis resolves
 
 
@@ -30,7 +31,7 @@ def measure(times: Times, x: jax.Array, free: jax.Array, previous: Model) -> Mod
     diagonal = xp.where((products != 0).any(0), _diagonal(abs(hessian)), 0)
     change = xp.where(diagonal > 0, diagonal, 1) ** -0.5
     # A parameter whose curvature fades must not be free to leap.
-    change = xp.where(previous.dense, xp.minimum(change, _RESCALE), change)
+    change = xp.where(previous.dense, xp.minimum(change, xp.maximum(_RESCALE, change / _FADED)), change)
     rescaled = (xp.maximum(change, 1 / change) >= _RESCALE).any()
     change = xp.where(rescaled, change, 1)
     matrix = select(rescaled, change[:, None] * hessian * change[None], products @ basis.T)

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from sls_jax._core import transition
-from sls_jax._core.backend import namespace, once, select, varying_as
+from sls_jax._core.backend import namespace, norm, once, select, varying_as
 from sls_jax._core.transition import LinesearchState, Rule
 from sls_jax._fit.krylov import Accuracy
 from sls_jax._fit.model import CLEAR, Model, Step, trust_region_step
@@ -149,27 +149,30 @@ def step(problem: Problem, now: Descent, tol: Any, measure: Measure) -> Descent:
         decrease=now.decrease - xp.where(search.accepted, change, 0),
         passes=now.passes + measuring * model.products + 1,
     )
-    # A slope with no curvature at all is no minimum, even if that has only underflowed.
-    gain = xp.where((model.zero_rows & (active.gradient != 0)).any(), np.inf, model.gain(slopes))
-    judged = _judged(moved, now, gain, p, tolerance, rounding)
+    judged = _judged(moved, now, active, slopes, p, tolerance, rounding)
     return select(extending, moved, judged._replace(flatness=model.flatness(slopes, unit)))
 
 
 def _judged(
     after: Descent,
     before: Descent,
-    gain: jax.Array,
+    active: ActiveSet,
+    slopes: jax.Array,
     p: Step,
     tolerance: Tolerance,
     rounding: Rounding,
 ) -> Descent:
-    """Whether the descent ends, given the `gain` of Newton's step from the point before."""
-    xp, search, resolved = namespace(gain), after.search, after.model.resolved
+    """Whether the descent ends, by the gain of Newton's step from the point before."""
+    xp, search, model = namespace(slopes), after.search, after.model
+    # A slope with no curvature at all is no minimum, even if that has only underflowed.
+    gain = xp.where((model.zero_rows & (active.gradient != 0)).any(), np.inf, model.gain(slopes))
     small = (gain <= rounding.gain) & ((gain <= tolerance.resolution) | rounding.exact_fit)
-    # The gain is the gap only where the Hessian holds. A loose tolerance counts once that has
-    # shown in Newton's fast convergence: in a curved valley, the gain is small and stays so.
+    # In a curved valley the steps are long, and the gain is far below the gap at each of them.
+    # So a loose tolerance counts only when it is met twice, with a fast fall between. Or a
+    # short step must fail, which shows that the gradient is down to its noise.
     earlier = xp.where(before.stale, before.gain, before.earlier_gain)
-    small |= (earlier <= tolerance.gap) & (CLEAR * gain <= earlier)
+    noisy = ~search.accepted & (norm(slopes / model.curvatures) ** 2 <= CLEAR * gain)
+    small |= (xp.maximum(earlier, gain) <= tolerance.gap) & ((CLEAR * gain <= earlier) | noisy)
     near = small | (gain <= 2 * tolerance.resolution)
     small &= ~p.leaves_saddle
 
@@ -177,7 +180,7 @@ def _judged(
     stall = select(before.stale, counted, before.stall)
     vanished = search.skipped | (CLEAR**2 * p.length <= xp.sqrt(rounding.gain))
     stalled = (vanished & ~search.accepted & ~small) | (stall.idle >= _PATIENCE)
-    settled = resolved & (small | (stalled & (gain <= tolerance.gap + rounding.gain)))
+    settled = model.resolved & (small | (stalled & (gain <= tolerance.gap + rounding.gain)))
     stage = xp.where(stalled, STALLED, DESCENDING)
     return after._replace(
         stale=after.stale | small,

@@ -69,6 +69,7 @@ def planned(problem: Problem, end: Descent, tol: Any) -> Probes:
     beyond = _beyond_newtons_step(model, xp.where(flat, 0, slopes), round_off)
     alone, together = _idle_travel(model, point.x, end.origin, tolerance.size)
     onwards = xp.where(alone != 0, alone, together)
+    back = onwards / CLEAR**2 - onwards  # or its rounding could be all that is left of x
     reach, extent = newton.reach(point.value, slopes), norm(model.separate(point.x))
     kick = flat * (_KICK * arbitrary(slopes, 0))
     kicks = [_kicked(model, point.x, active, sign, reach * kick) for sign in (1, -1)]
@@ -76,7 +77,7 @@ def planned(problem: Problem, end: Descent, tol: Any) -> Probes:
     leap = (joint > CLEAR * reach) * joint * model.shift(kick / norm(kick))
     sloping = norm(flat * slopes) * extent > tolerance.resolution
     valley = _beyond_newtons_step(model, sloping * flat * slopes, round_off)
-    steps = xp.stack([model.shift(beyond), -onwards, onwards, model.shift(valley), *kicks, leap, -leap])
+    steps = xp.stack([model.shift(beyond), back, onwards, model.shift(valley), *kicks, leap, -leap])
     wanted = xp.array([end.settled] * 4 + [True] * 2 + [end.settled] * 2) & ~rounding.exact_fit & ~coarse
     steps = xp.where(wanted[:, None] & xp.isfinite(steps), steps, 0)
 

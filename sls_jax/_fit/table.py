@@ -104,7 +104,7 @@ def _finished(
         descent, best = after.descent, after.best
         tried = before.descent.descending & ~after.probing
         tolerance = descent.tolerance(tol)
-        far = before.descent.point.value - descent.point.value > 2 * tolerance.resolution
+        far = descent.decrease - before.descent.decrease > 2 * tolerance.resolution
         far &= tried & descent.descending & ~memory.alone
         resumed = approach.resumed(memory.approach, descent.decrease)
         joint = Memory(select(far, resumed, memory.approach), after, ~far, memory.alone)

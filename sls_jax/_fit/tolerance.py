@@ -78,6 +78,8 @@ class Rounding(NamedTuple):
         graded = (~model.null & (abs(model.eigenvalues) < eps)).any()
         lost = (cancelling & graded & model.null) * tolerance.size @ model.Q**2
         by_entry += xp.minimum(model.diagonal, 1) * lost
+        # A second derivative goes with 1/x², which may underflow.
+        by_entry += (abs(x) > (eps / np.finfo(x.dtype).tiny) ** 0.5) * tolerance.size
         cancelled = xp.sqrt(tolerance.size) * norm(separate)
         # Where large terms cancel, a loss as small as their rounding is not known to be zero.
         zero = xp.minimum(CLEAR * by_entry.sum(), eps * model.xHx) + least.sum()
