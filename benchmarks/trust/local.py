@@ -1,6 +1,6 @@
 """Count false successes on 500 fits that may have several minima.
 
-    python -m benchmarks.trust.local [--harder] [--solver argmin] [--seed 1] [--match simplex]
+    python -m benchmarks.trust.local [--harder] [--solver argmin] [--seed 1] [--tol 1e-4]
 
 Half are in float32, and each has 2,000 passes. scipy then goes on in float64, from the answer and
 from points beside it. A fit is solved if that gains at most 1e-4 of the smaller of the loss and the
@@ -20,8 +20,6 @@ import sls_jax as sls
 from benchmarks.convex.measure import print_table
 from benchmarks.precision import x64
 from benchmarks.trust import harder, nonlinear
-
-DRAWS = 25  # of each kind
 
 
 def derivatives(loss):
@@ -94,17 +92,20 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="another draw of every fit")
     parser.add_argument("--match", default="", help="only the kinds whose name contains this")
     parser.add_argument("--harder", action="store_true", help="500 other fits, most of them wider")
+    parser.add_argument("--tol", type=float, help="in place of the default")
+    parser.add_argument("--draws", type=int, default=25, help="of each kind")
     options = parser.parse_args()
+    solver = functools.partial(getattr(sls, options.solver), tol=options.tol)
     warnings.simplefilter("ignore")
     counts = collections.Counter({"Solved": 0, "Falsely successful": 0})
     for index, (name, kind) in enumerate((harder if options.harder else nonlinear).KINDS.items()):
         compiled = derivatives(kind(np.random.default_rng(0)).loss)
-        for draw in range(DRAWS * (options.match in name)):
+        for draw in range(options.draws * (options.match in name)):
             rng, dtype = (
                 np.random.default_rng([options.seed, index, draw]),
                 np.dtype("fd"[draw % 2]),
             )
-            verdict, details = judged(getattr(sls, options.solver), kind(rng), dtype, compiled, rng)
+            verdict, details = judged(solver, kind(rng), dtype, compiled, rng)
             counts[verdict] += 1
             if verdict != "Solved":
                 print(f"{verdict}: {name} {draw}, {dtype}: {details}", flush=True)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from sls_jax._core.backend import namespace, norm, select, while_loop
+from sls_jax._core.backend import indices, namespace, norm, select, while_loop, with_row
 from sls_jax._objective.constraints import ActiveSet
 
 _ITERATIONS = 64
@@ -17,10 +17,6 @@ class Box(NamedTuple):
 
     lower: jax.Array
     upper: jax.Array
-
-    def inwards(self, near: jax.Array) -> jax.Array:
-        """+1 or −1 for the entries that are so `near` to an edge, and zero for the others."""
-        return (-self.lower <= near).astype(near.dtype) - (self.upper <= near)
 
     @classmethod
     def around(cls, x: jax.Array, face: ActiveSet) -> "Box":
@@ -41,7 +37,9 @@ def active_set_step(step: jax.Array, root: jax.Array, box: Box) -> jax.Array:
 
     Cutting the step off would spoil it wherever it relies on correlated entries to cancel.
     """
-    xp = namespace(step)
+    xp, used = namespace(step), indices(root.any(0))
+    whole, step, root = step, step[used], root[indices(root.any(1))][:, used]
+    box = Box(box.lower[used], box.upper[used])
 
     def crossing(path: _Path) -> jax.Array:
         return path.loose & ((path.aim < box.lower) | (path.aim > box.upper))
@@ -49,12 +47,13 @@ def active_set_step(step: jax.Array, root: jax.Array, box: Box) -> jax.Array:
     def held(path: _Path) -> _Path:
         reached, aim, root, loose = path
         edges = xp.clip(aim, *box)
-        arrivals = xp.nan_to_num((edges - reached) / (aim - reached))
-        first = xp.argmin(xp.where(crossing(path), arrivals, np.inf))
+        arrivals = xp.where(crossing(path), (edges - reached) / (aim - reached), np.inf)
+        first = xp.argmin(arrivals)
         loose, length = loose & (xp.arange(len(aim)) != first), norm(root[:, first])
-        column = xp.nan_to_num(root[:, first] / length)
+        length = xp.where(length > 0, length, np.inf)
+        column = root[:, first] / length
         response = column @ root
-        shifted = aim + xp.nan_to_num((edges - aim)[first] / length) * response
+        shifted = aim + (edges - aim)[first] / length * response
         return _Path(
             reached + arrivals[first] * (aim - reached),
             xp.where(loose, shifted, edges),
@@ -63,7 +62,7 @@ def active_set_step(step: jax.Array, root: jax.Array, box: Box) -> jax.Array:
         )
 
     start = _Path(xp.zeros_like(step), step, root, xp.ones(len(step), bool))
-    return while_loop(lambda path: crossing(path).any(), held, start).aim
+    return with_row(whole, used, while_loop(lambda path: crossing(path).any(), held, start).aim)
 
 
 def projected_gradients(

@@ -31,7 +31,9 @@ def measure(times: Times, x: jax.Array, free: jax.Array, previous: Model) -> Mod
     diagonal = xp.where((products != 0).any(0), _diagonal(abs(hessian)), 0)
     change = xp.where(diagonal > 0, diagonal, 1) ** -0.5
     # A parameter whose curvature fades must not be free to leap.
-    change = xp.where(previous.dense, xp.minimum(change, xp.maximum(_RESCALE, change / _FADED)), change)
+    change = xp.where(
+        previous.dense, xp.minimum(change, xp.maximum(_RESCALE, change / _FADED)), change
+    )
     rescaled = (xp.maximum(change, 1 / change) >= _RESCALE).any()
     change = xp.where(rescaled, change, 1)
     matrix = select(rescaled, change[:, None] * hessian * change[None], products @ basis.T)
@@ -52,6 +54,7 @@ def measure(times: Times, x: jax.Array, free: jax.Array, previous: Model) -> Mod
         Q=Q,
         eigenvalues=eigenvalues,
         errors=2 * rounding + eps**2 * abs(eigenvalues).max(),
+        lowest=eigenvalues.min(),
         diagonal=diagonal * change * change,
         xHx=abs(eigenvalues) @ (Q @ (free * x / scale)) ** 2,
         free=free,

@@ -60,9 +60,7 @@ class Finish(NamedTuple):
     ) -> "Finish":
         """From where another method has led."""
         fresh = self.restarted(point, decrease)
-        return fresh._replace(
-            descent=fresh.descent._replace(origin=origin, near=near)
-        )
+        return fresh._replace(descent=fresh.descent._replace(origin=origin, near=near))
 
     def reopened(self) -> "Finish":
         return self.restarted(self.probes.point, self.probes.decrease)

@@ -98,6 +98,7 @@ def measure(
         Q=padded(xp.stack([step[0], (flattest[1] < CLEAR * SHIFT) * flattest[0]]), (rows, len(x))),
         eigenvalues=eigenvalues,
         errors=errors + (CLEAR * eps) ** 2,
+        lowest=xp.minimum(step[1], flattest[1]),
         diagonal=used.astype(x.dtype),
         xHx=once(needed, lambda: abs(z @ H(z)), z @ z),
         free=active.free,
@@ -112,7 +113,7 @@ def is_ill_conditioned(model: Model, point: Point) -> jax.Array:
 
     A polynomial's columns have such directions, and large parameters that cancel along them.
     """
-    z, least = model.separate(point.x), model.eigenvalues[:2].min()
+    z, least = model.separate(point.x), model.lowest
     cancelling = (least < CLEAR * SHIFT) & (CLEAR * SHIFT * (z @ z) > abs(point.value))
     return cancelling | (model.eigenvalues[0] < 8 * np.finfo(z.dtype).eps)
 

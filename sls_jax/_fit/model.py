@@ -26,6 +26,7 @@ class Model(NamedTuple):
     Q: jax.Array  # the directions, as rows of length one or zero
     eigenvalues: jax.Array
     errors: jax.Array  # of the eigenvalues
+    lowest: jax.Array  # eigenvalue of the whole Hessian, or the best estimate of it
     diagonal: jax.Array  # its size in the scaled parameters. It is zero only for a row of zeros
     xHx: jax.Array  # far below Σ Hᵢᵢxᵢ² if large parameters cancel
     free: jax.Array
@@ -38,7 +39,7 @@ class Model(NamedTuple):
         xp = namespace(x)
         ones, zeros, no = xp.ones_like(x), xp.zeros(rows, x.dtype), xp.bool_(False)
         Q = xp.zeros((rows, len(x)), x.dtype)
-        return cls(ones, Q, zeros, zeros, ones, zeros[0], ones > 0, no, no, xp.int32(0))
+        return cls(ones, Q, zeros, zeros, zeros[0], ones, zeros[0], ones > 0, no, no, xp.int32(0))
 
     @property
     def curvatures(self) -> jax.Array:
@@ -69,9 +70,13 @@ class Model(NamedTuple):
         """What Newton's step would take off the loss: half of Newton's decrement."""
         return slopes @ (slopes / self.curvatures) / 2
 
-    def flatness(self, slopes: jax.Array, reach: jax.Array) -> jax.Array:
-        """Beside a curved valley of minima, eigenvalues up to this size say nothing."""
-        return 4 * self.errors + _LENT * norm(slopes) / reach
+    def lent(self, gradient: jax.Array, reach: jax.Array) -> jax.Array:
+        """The curvature that a point beside a curved valley may have, though the valley has none."""
+        return _LENT * norm(self.scale * gradient) / reach
+
+    def flatness(self, gradient: jax.Array, reach: jax.Array) -> jax.Array:
+        """Eigenvalues up to this size say nothing."""
+        return 4 * self.errors + self.lent(gradient, reach)
 
     def shift(self, coordinates: jax.Array) -> jax.Array:
         return self.free * self.scale * (coordinates @ self.Q)
@@ -100,7 +105,7 @@ def trust_region_step(
     p = -slopes / damped
 
     lowest = xp.argmin(model.eigenvalues)
-    saddle = model.eigenvalues[lowest] < -model.flatness(slopes, reach)[lowest]
+    saddle = model.eigenvalues[lowest] < -model.flatness(active.gradient, reach)[lowest]
     way_out = saddle * xp.where(slopes[lowest] > 0, -model.Q[lowest], model.Q[lowest])
     scaled = model.free * (p @ model.Q)
     if constrained:
@@ -113,11 +118,13 @@ def trust_region_step(
     rounded = model.zero_rows | (abs(scaled) <= CLEAR * np.finfo(x.dtype).eps * norm(scaled))
     scaled = xp.where(rounded & (active.gradient == 0), 0, scaled)
     # A few directions are not at right angles.
-    taken = xp.where(model.dense, model.Q @ scaled, p + stride / 2 * leaves_saddle * (xp.arange(len(p)) == lowest))
-    length = xp.maximum(leaves_saddle * stride, abs(p).max())
-    return Step(
-        model.scale * scaled, length, model.eigenvalues @ taken**2, leaves_saddle
+    taken = xp.where(
+        model.dense,
+        model.Q @ scaled,
+        p + stride / 2 * leaves_saddle * (xp.arange(len(p)) == lowest),
     )
+    length = xp.maximum(leaves_saddle * stride, abs(p).max())
+    return Step(model.scale * scaled, length, model.eigenvalues @ taken**2, leaves_saddle)
 
 
 def _inside(

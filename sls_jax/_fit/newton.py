@@ -27,6 +27,7 @@ from sls_jax._objective.constraints import ActiveSet
 # Newton's step keeps half of its linear prediction, so θ = ½ would reject half.
 RULE = Rule(theta=0.01, shrink=4.0)
 _PATIENCE = 4  # models in a row that show no progress, after which the descent has stalled
+_MARGIN = 64  # times the gain. Beside a valley along one axis, even the scaling is lent
 _STEEP = 0.2  # of its slope: a step that leaves more is extended. On a parabola, none is left
 
 # A descent has settled when Newton's step would gain no more than the tolerance.
@@ -138,7 +139,9 @@ def step(problem: Problem, now: Descent, tol: Any, measure: Measure) -> Descent:
     s = trial.x - point.x
     slope = s @ active.gradient
     kept = (slope + s @ (trial.gradient - point.gradient)) / slope
-    steep = xp.where(extending, kept > 0, (kept > _STEEP) & model.convex & (p.length < alpha * unit / 2))
+    steep = xp.where(
+        extending, kept > 0, (kept > _STEEP) & model.convex & (p.length < alpha * unit / 2)
+    )
     steep &= search.accepted & (-change > tolerance.resolution)
     moved = now._replace(
         point=select(search.accepted, trial, point),
@@ -150,7 +153,7 @@ def step(problem: Problem, now: Descent, tol: Any, measure: Measure) -> Descent:
         passes=now.passes + measuring * model.products + 1,
     )
     judged = _judged(moved, now, active, slopes, p, tolerance, rounding)
-    return select(extending, moved, judged._replace(flatness=model.flatness(slopes, unit)))
+    return select(extending, moved, judged._replace(flatness=model.flatness(active.gradient, unit)))
 
 
 def _judged(
@@ -167,9 +170,11 @@ def _judged(
     # A slope with no curvature at all is no minimum, even if that has only underflowed.
     gain = xp.where((model.zero_rows & (active.gradient != 0)).any(), np.inf, model.gain(slopes))
     small = (gain <= rounding.gain) & ((gain <= tolerance.resolution) | rounding.exact_fit)
-    # In a curved valley the steps are long, and the gain is far below the gap at each of them.
-    # So a loose tolerance counts only when it is met twice, with a fast fall between. Or a
-    # short step must fail, which shows that the gradient is down to its noise.
+    # The gain is the gap if every direction clearly curves upwards. In a curved valley it is far
+    # below the gap at each step. So there a loose tolerance must be met twice, with a fast fall
+    # between, or else with a short step that fails because the gradient is down to its noise.
+    bowl = model.lowest > model.lent(active.gradient, reach(before.point.value, slopes))
+    small |= bowl & (_MARGIN * gain <= tolerance.gap)
     earlier = xp.where(before.stale, before.gain, before.earlier_gain)
     noisy = ~search.accepted & (norm(slopes / model.curvatures) ** 2 <= CLEAR * gain)
     small |= (xp.maximum(earlier, gain) <= tolerance.gap) & ((CLEAR * gain <= earlier) | noisy)

@@ -78,10 +78,14 @@ def planned(problem: Problem, end: Descent, tol: Any) -> Probes:
     sloping = norm(flat * slopes) * extent > tolerance.resolution
     valley = _beyond_newtons_step(model, sloping * flat * slopes, round_off)
     steps = xp.stack([model.shift(beyond), back, onwards, model.shift(valley), *kicks, leap, -leap])
-    wanted = xp.array([end.settled] * 4 + [True] * 2 + [end.settled] * 2) & ~rounding.exact_fit & ~coarse
+    wanted = (
+        xp.array([end.settled] * 4 + [True] * 2 + [end.settled] * 2) & ~rounding.exact_fit & ~coarse
+    )
     steps = xp.where(wanted[:, None] & xp.isfinite(steps), steps, 0)
 
-    underflown = (tolerance.noise**2 < np.finfo(point.x.dtype).tiny * np.finfo(point.x.dtype).eps) & ~rounding.exact_fit
+    underflown = (
+        tolerance.noise**2 < np.finfo(point.x.dtype).tiny * np.finfo(point.x.dtype).eps
+    ) & ~rounding.exact_fit
     ignored = model.Q @ (model.scale * active.gradient) - slopes
     probes = Probes.none(point)._replace(
         decrease=end.decrease,

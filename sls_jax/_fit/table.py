@@ -82,7 +82,9 @@ def _handed_over(now: Iterate) -> Iterate:
     memory, xp = now.memory, namespace(now.x)
     _, _, origin, estimate = memory.approach.sampling
     point = Point(now.x, now.value, estimate.gradient, estimate.spread)
-    fresh = memory.finish.continuing(point, origin.x, memory.approach.decrease, memory.approach.near)
+    fresh = memory.finish.continuing(
+        point, origin.x, memory.approach.decrease, memory.approach.near
+    )
     return now._replace(memory=memory._replace(finish=fresh, finishing=xp.bool_(True)))
 
 
@@ -103,9 +105,8 @@ def _finished(
         after = finish.move(problem, before, tol, passes, precondition)
         descent, best = after.descent, after.best
         tried = before.descent.descending & ~after.probing
-        tolerance = descent.tolerance(tol)
-        far = descent.decrease - before.descent.decrease > 2 * tolerance.resolution
-        far &= tried & descent.descending & ~memory.alone
+        far = tried & descent.search.accepted & descent.descending & ~descent.near
+        far &= ~memory.alone & (descent.onwards == 0).all()
         resumed = approach.resumed(memory.approach, descent.decrease)
         joint = Memory(select(far, resumed, memory.approach), after, ~far, memory.alone)
         iterate = Iterate(best.x, best.value, select(tried, descent.search, now.search), joint)

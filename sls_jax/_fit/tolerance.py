@@ -79,7 +79,8 @@ class Rounding(NamedTuple):
         lost = (cancelling & graded & model.null) * tolerance.size @ model.Q**2
         by_entry += xp.minimum(model.diagonal, 1) * lost
         # A second derivative goes with 1/x², which may underflow.
-        by_entry += (abs(x) > (eps / np.finfo(x.dtype).tiny) ** 0.5) * tolerance.size
+        vast = (abs(x) > (eps / np.finfo(x.dtype).tiny) ** 0.5) & (model.diagonal > 0)
+        by_entry += vast * tolerance.size
         cancelled = xp.sqrt(tolerance.size) * norm(separate)
         # Where large terms cancel, a loss as small as their rounding is not known to be zero.
         zero = xp.minimum(CLEAR * by_entry.sum(), eps * model.xHx) + least.sum()

@@ -312,7 +312,9 @@ def _examine(
     )
     value = xp.where(passed, claim.at.value, now.value)
     cut_short = end.running & ~refuted
-    move = _between_trials(now, passes * size, (Status.BUDGET, cut_short), (Status.CONVERGED, passed))
+    move = _between_trials(
+        now, passes * size, (Status.BUDGET, cut_short), (Status.CONVERGED, passed)
+    )
     examined = now._replace(value=value, memory=now.memory._replace(claim=after))
     return either(cut_short, now, examined), move
 
