@@ -3,13 +3,13 @@
 from sls_jax import _stored_names, methods, problems, theory
 from sls_jax._core.result import History, Result, Status
 from sls_jax._core.transition import LinesearchState
+from sls_jax._inference.covariance import covariance
+from sls_jax._inference.table import Covariance
 from sls_jax._metrics import metrics
 from sls_jax._solve.argmin import Fit, argmin
 from sls_jax._solve.compare import compare
 from sls_jax._solve.minimize import minimize
 from sls_jax._solve.solver import solver
-from sls_jax._solve.standard_errors.covariance import covariance
-from sls_jax._solve.standard_errors.table import Covariance
 from sls_jax._solve.state import SolverState
 from sls_jax._training.accumulating import (
     AccumulatingLinesearchState,

@@ -132,3 +132,12 @@ def test_new_pickles_name_public_paths():
     saved = pickle.dumps([stored("result"), stored("methods"), stored("theory")])
     names = {text for _, text, _ in pickletools.genops(saved) if str(text).startswith("sls_jax")}
     assert names == {"sls_jax", "sls_jax.methods", "sls_jax.theory"}
+
+
+def test_a_covariance_opens_and_prints():
+    found = stored("f92751b/covariance")
+    assert found.standard_errors["mean"] == pytest.approx(0.4**0.5)
+    assert repr(found).splitlines()[1:] == [
+        "mean         2      0.6325  3.16  0.0016  [0.76041, 3.23959]"
+    ]
+    assert "<td>mean</td>" in found._repr_html_()

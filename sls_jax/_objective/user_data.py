@@ -33,7 +33,12 @@ _EMPTY = "The data is empty. Pass arrays with one row for each example."
 def prepared(
     loss: Callable[..., Any], data: Any, args: tuple[Any, ...], max_rows: float | None = None
 ) -> tuple[Callable[..., Any], Any, tuple[Any, ...]]:
-    """The same problem, with data that is either a stream or a tree of dense arrays."""
+    """The same problem, with data that is either a stream or a tree of dense arrays.
+
+    No data at all is one example that the loss does not see.
+    """
+    if data is None:
+        return prepared(lambda params, _, *rest: loss(params, *rest), np.zeros(1, "f"), args)
     if not isinstance(args, tuple):
         raise TypeError("args must be a tuple. For one argument, write args=(value,).")
     args = as_numpy(args)

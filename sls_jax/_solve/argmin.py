@@ -18,9 +18,10 @@ from sls_jax._objective.flatten import Layout
 from sls_jax._objective.loss_checks import Loss
 from sls_jax._objective.sources import as_key
 from sls_jax._objective.terms import Terms
+from sls_jax._objective.user_data import prepared
 from sls_jax._objective.weights import Weighted, attached
 from sls_jax._solve import implicit
-from sls_jax._solve.plan import check_limits, prepared, seed_of
+from sls_jax._solve.plan import check_limits, seed_of
 from sls_jax._solve.solver import solver
 from sls_jax._stopping import certificate
 from sls_jax._stopping.site import Landscape

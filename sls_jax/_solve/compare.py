@@ -15,8 +15,8 @@ from sls_jax._fit.moves import Iterate, Move
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.loss_checks import Loss
 from sls_jax._objective.mean_loss import Objective, Sample
+from sls_jax._objective.user_data import prepared
 from sls_jax._solve.minimize import minimize
-from sls_jax._solve.plan import prepared
 from sls_jax.methods._base import Method
 from sls_jax.methods._names import METHODS, name_of, resolve
 from sls_jax.methods._rivals import shared

@@ -19,11 +19,12 @@ from sls_jax._core.types import PyTree
 from sls_jax._objective import placement, user_data
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.loss_checks import Loss
+from sls_jax._objective.user_data import prepared
 from sls_jax._objective.weights import attached
 from sls_jax._solve import terminal
 from sls_jax._solve.checkpoint import Checkpoint
 from sls_jax._solve.drivers import MAX_BLOCK, Driver, driver_for
-from sls_jax._solve.plan import Inputs, Plan, check_limits, prepared, seed_of
+from sls_jax._solve.plan import Inputs, Plan, check_limits, seed_of
 from sls_jax._solve.record import Run
 from sls_jax._solve.state import SolverState
 from sls_jax.methods._base import Method

@@ -213,15 +213,6 @@ def _drawn(sample: Any) -> PyTree:
     return drawn
 
 
-def prepared(
-    loss: Loss, data: Any, args: tuple[Any, ...], max_samples: float | None
-) -> tuple[Loss, Any, tuple[Any, ...]]:
-    """As `user_data.prepared`. No data at all is one example that the loss does not see."""
-    if data is None:
-        return prepared(lambda params, _, *rest: loss(params, *rest), np.zeros(1, "f"), args, None)
-    return user_data.prepared(loss, data, args, max_samples)
-
-
 def seed_of(key: Any) -> Any:
     """The two words of a JAX key, old or new, or of an integer seed."""
     if key is None or isinstance(key, int | np.integer):

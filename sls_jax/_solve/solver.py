@@ -14,8 +14,9 @@ from sls_jax._objective import placement, user_data
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.loss_checks import Loss
 from sls_jax._objective.sources import Arrays
+from sls_jax._objective.user_data import prepared
 from sls_jax._objective.weights import attached
-from sls_jax._solve.plan import Inputs, Limits, Plan, check_limits, prepared, seed_of
+from sls_jax._solve.plan import Inputs, Limits, Plan, check_limits, seed_of
 from sls_jax._solve.state import Progress, SolverState
 from sls_jax.methods._base import Method
 from sls_jax.methods._names import resolve

@@ -16,8 +16,9 @@ from sls_jax._objective import estimates, placement
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.loss_checks import Loss
 from sls_jax._objective.mean_loss import Sample
+from sls_jax._objective.user_data import prepared
 from sls_jax._solve.minimize import minimize
-from sls_jax._solve.plan import Inputs, Plan, prepared, seed_of
+from sls_jax._solve.plan import Inputs, Plan, seed_of
 from sls_jax._solve.state import SolverState
 from sls_jax.methods import PaquetteScheinberg
 from sls_jax.methods._names import resolve

@@ -4,8 +4,8 @@ import numpy as np
 
 from sls_jax._core.types import PyTree
 from sls_jax._curvature import dense
-from sls_jax._solve.standard_errors.sweeps import DIRECTIONS, Sweeps
-from sls_jax._solve.standard_errors.table import flat, names
+from sls_jax._inference.sweeps import DIRECTIONS, Sweeps
+from sls_jax._inference.table import flat, names
 
 _ROUND_OFF = 16  # of a sum over a chunk, in units of the dtype's epsilon
 _STATIONARY = 0.1  # the longest Newton step that passes, in standard errors

@@ -9,14 +9,14 @@ import numpy as np
 
 from sls_jax._core import trees
 from sls_jax._core.types import PyTree
+from sls_jax._inference import conditions
+from sls_jax._inference.sweeps import Sweeps
+from sls_jax._inference.table import Covariance, flat
+from sls_jax._inference.units import Units
 from sls_jax._objective import loss_checks, placement, precision, user_data
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.loss_checks import Loss
-from sls_jax._solve.plan import prepared
-from sls_jax._solve.standard_errors import conditions
-from sls_jax._solve.standard_errors.sweeps import Sweeps
-from sls_jax._solve.standard_errors.table import Covariance, flat
-from sls_jax._solve.standard_errors.units import Units
+from sls_jax._objective.user_data import prepared
 
 MAX_PARAMETERS = 4096  # the matrix then takes 128 MiB, and its eigenvalues some seconds
 

@@ -13,11 +13,11 @@ import numpy as np
 from sls_jax._core import trees
 from sls_jax._core.types import PyTree
 from sls_jax._fit import hessian
+from sls_jax._inference.units import Units
 from sls_jax._objective import jaxprs, loss_checks, overflow, precision, programs, user_data
 from sls_jax._objective.chunks import rounded_up
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.loss_checks import Loss
-from sls_jax._solve.standard_errors.units import Units
 
 DIRECTIONS = 32  # Hessian-vector products at a time
 _MAX_ROWS = 4096
