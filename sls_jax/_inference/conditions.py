@@ -1,177 +1,110 @@
-"""What must hold for the formulas of `covariance`. Each is measured, and refused if it fails."""
+"""What must hold for the error of a quantity. Each condition is measured for each quantity.
+
+With J a quantity's gradient, d = H⁻¹J is the cheapest way to change it: the others follow, to keep
+the loss lowest. Only what the loss and the data do along d bears on that quantity's error.
+"""
+
+import functools
 
 import numpy as np
 
-from sls_jax._core.types import PyTree
-from sls_jax._curvature import dense
-from sls_jax._inference.sweeps import DIRECTIONS, Sweeps
-from sls_jax._inference.table import flat, names
+from sls_jax._inference.inverse import Inverse
+from sls_jax._inference.sweeps import Sweeps
 
-_ROUND_OFF = 16  # of a sum over a chunk, in units of the dtype's epsilon
-_STATIONARY = 0.1  # the longest Newton step that passes, in standard errors
-_LASTING = 0.5  # curvature that a second look finds to be less than this share was never there
-_MISMATCH = 1 / 3  # between the Hessian and the curvature over two standard errors
-_MAX_SHARE = 0.75  # of one row in a parameter's curvature: the error is then about half its due
+_MAX_MISMATCH = 0.2  # between H and the curvature across an interval
+_MAX_NOISE = 0.12  # of H in a bend. A sandwich's error is then about as noisy as on 100 rows
+_LEAST_DROP = 0.02  # of the curvature across an interval, in rows that lie at the bottom of a bend
+_MAX_FLAT = 0.1  # what flat directions may add to a variance
+_MAX_UNSEEN = 0.3  # of a variance: a sandwich's error is then a sixth too small
 _NO_SPREAD = 1e-12  # of the largest variance
-_SUSPECTS = 8  # parameters that are looked at row by row, which takes a sweep for each
-_NAMES_SHOWN = 8
+_PROBES = 128  # they estimate a leverage to about an eighth
+_SUSPECTS = 8  # quantities that are looked at row by row, which takes sweeps for each
 
 
-def whitening_basis(sweeps: Sweeps, params: PyTree) -> np.ndarray:
-    """B such that BᵀHB = I, and so H⁻¹ = BBᵀ. The flattest directions come first."""
-    x, dtype = flat(params), np.float64 if sweeps.eps < 1e-10 else np.float32
-
-    def times(rows: np.ndarray, count: int) -> np.ndarray:
-        found = np.zeros_like(rows)
-        found[:count] = sweeps.hessian_times(x, rows[:count])
-        return found
-
-    with np.errstate(all="ignore"):
-        found = dense.spectrum(times, np.ones(len(x), bool), dtype, 4 * len(x))  # type: ignore[arg-type]
-    if not found.finite:
-        raise ValueError(
-            "The loss has no finite second derivative at params. Pass a converged fit, and look "
-            "for a log, root or division at the edge of its domain."
-        )
-    if not found.active.all():
-        straight = np.eye(len(x))[:, ~found.active]
-        sloped = np.diag(sweeps.spread(x, 0 * x, straight)) > 0
-        if sloped.any():
-            raise _not_smooth(straight[:, sloped], params)
-        raise _not_identified(straight, params)
-    order = np.argsort(found.curvatures)
-    values, directions = (np.asarray(part, float)[order] for part in found[:2])
-    floor = max(_ROUND_OFF * np.finfo(float).eps, (_ROUND_OFF * sweeps.eps) ** 2)
-    noise = max(float(found.noise), floor * abs(values).max())
-    if values[0] <= noise:
-        unscaled = (directions[values <= noise] * found.units).T
-        raise _not_identified(unscaled, params, curves_down=values[0] < -noise)
-    return directions.T / np.sqrt(values)
+def not_identified(jacobian: np.ndarray, inverse: Inverse) -> np.ndarray:
+    along_flat = np.sum((jacobian @ inverse.flat) ** 2, 1)
+    variances = np.sum((jacobian @ inverse.basis) ** 2, 1)
+    return along_flat > _MAX_FLAT * variances
 
 
-def far_from_stationary(
-    params: PyTree, step: np.ndarray, errors: np.ndarray, resolution: float
-) -> str | None:
-    """A warning, if Newton's `step` is long. `resolution` is the epsilon of the fit's dtype."""
-    excess = abs(step) - _STATIONARY * errors - _ROUND_OFF * resolution * abs(flat(params))
-    if np.any(excess > 0):
-        worst = int(np.argmax(excess / (abs(step) + errors + np.finfo(float).tiny)))
-        return (
-            f"params is not a stationary point of the loss: a Newton step would move "
-            f"{names(params)[worst]} by {-step[worst]:.3g}, and its standard error is "
-            f"{errors[worst]:.3g}. Pass a converged fit of the same loss, data, args, penalty and "
-            "weights. The errors do not hold at a bound or under an L1 penalty."
-        )
-    return None
+def too_few_units(
+    sweeps: Sweeps, basis: np.ndarray, directions: np.ndarray, row_spread: np.ndarray
+) -> np.ndarray:
+    """Whether much of a variance cannot show in the residuals, from which a sandwich is made.
 
-
-def require_lasting_curvature(
-    sweeps: Sweeps, params: PyTree, basis: np.ndarray, step: np.ndarray
-) -> None:
-    """Beside a curved valley of minima, as for a·b, H is regular only until a Newton step."""
-    flattest = basis[:, :DIRECTIONS]
-    curvature = np.nan_to_num(sweeps.hessian_times(flat(params) - step, flattest.T) @ flattest)
-    values, vectors = np.linalg.eigh((curvature + curvature.T) / 2)
-    if values[0] < _LASTING:
-        raise _not_identified(_relative(basis, flattest @ vectors[:, values < _LASTING]), params)
-
-
-def is_exact(sweeps: Sweeps, params: PyTree, basis: np.ndarray, spread: np.ndarray) -> bool:
-    """Whether the errors are only round-off. `spread` is the parameters' covariance in `basis`."""
-    size = np.linalg.norm(np.linalg.inv(basis) * flat(params))
-    return bool(np.trace(spread) <= (_ROUND_OFF * sweeps.eps * size) ** 2)
-
-
-def require_spread(params: PyTree, basis: np.ndarray, spread: np.ndarray) -> None:
-    values, vectors = np.linalg.eigh(spread)
-    if (unseen := values < _NO_SPREAD * values[-1]).any():
-        raise ValueError(
-            "A sandwich would be too small, because the data does not vary along some change of "
-            f"{_listed(_relative(basis, basis @ vectors[:, unseen]), params)}. Only a penalty "
-            "holds them, as with random effects, or they belong to one row or group. If the loss "
-            'is a negative log-likelihood, use kind="hessian". Or drop a redundant parameter.'
-        )
-
-
-def require_smooth(sweeps: Sweeps, params: PyTree, basis: np.ndarray, errors: np.ndarray) -> None:
-    """Across each parameter's 95% interval, the slope must change about as the Hessian says.
-
-    Near a kink, a few rows hold all the curvature, and other rows do so a little way off. The sum
-    may then agree by chance, so twice its standard deviation counts too. A smooth loss that is far
-    from quadratic fails as well, but its rows change 16 times less over a quarter of the way.
+    A fit follows each unit by its leverage, so the share Σᵤ|BᵀHᵤd|² is lost, where dᵀHd = 1
+    (Chesher and Jewitt, 1987, for least squares). That is about P/N in a balanced design, 1/G for
+    a slope within G groups, and 1 if one unit decides. Lost too is whatever no row varies along.
     """
-    x, variances, weights = flat(params), np.sum(basis**2, 1), sweeps.units.weights
-    steps = (errors / variances)[:, None] * basis @ basis.T  # the others follow, to stay lowest
-    ahead, behind = np.split(sweeps.gradients(x + 2 * np.vstack([steps, -steps])), 2)
-    bent = np.zeros(len(x), bool)
-    with np.errstate(all="ignore"):
-        expected = errors**2 / variances
-        mismatch = abs(np.sum((ahead - behind) * steps, 1) / 4 / expected - 1)
-        for index in np.argsort(-mismatch)[:_SUSPECTS]:
-            here, far = sweeps.curvatures(x, steps[index], [1 / 32, 2])
-            deviation = np.sqrt(weights @ (far - here) ** 2) / weights.sum() / expected[index]
-            if mismatch[index] + 2 * deviation > _MISMATCH:
-                (near,) = sweeps.curvatures(x, steps[index], [1 / 2])
-                bent[index] = weights @ abs(near - here) > weights @ abs(far - here) / 8
-    if bent.any():
-        raise _not_smooth(bent[:, None], params)
+    values, vectors = np.linalg.eigh(row_spread)
+    silent = np.sum((directions @ vectors[:, values < _NO_SPREAD * values.max(initial=0)]) ** 2, 1)
+    leverage = np.zeros(len(directions))
+    if len(directions) > _SUSPECTS:
+        # Hutchinson's estimate. With a random sign for each unit, the cross terms cancel.
+        probes = np.random.default_rng(0).choice([-1.0, 1.0], (_PROBES, basis.shape[1]))
+        products = sweeps.hessian_times(probes @ basis.T, signed=True) @ basis
+        leverage = np.mean((products @ directions.T) ** 2, 0)
+    for index in np.argsort(abs(leverage + silent - _MAX_UNSEEN))[:_SUSPECTS]:
+        if leverage[index] == 0 or leverage[index] + silent[index] > _MAX_UNSEEN / 2:
+            times = functools.partial(sweeps.row_products, basis @ directions[index])
+            leverage[index] = sum(np.sum((part @ basis) ** 2) for part in sweeps.by_unit(times))
+    return leverage + silent > _MAX_UNSEEN
 
 
-def require_low_leverage(
-    sweeps: Sweeps, params: PyTree, basis: np.ndarray, errors: np.ndarray
-) -> None:
-    """A fit follows a row that decides it, so that row's residual understates its noise.
+def straight(sweeps: Sweeps, jacobian: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """Whether a quantity depends on a parameter that has slopes and no curvature."""
+    if scales.all():
+        return np.zeros(len(jacobian), bool)
+    parts = sweeps.by_unit(functools.partial(sweeps.row_gradients, 0))
+    sloped = sum(abs(part).sum(0) for part in parts) > 0
+    return np.count_nonzero(jacobian[:, sloped & (scales == 0)], axis=1) > 0
 
-    With a random sign on each row's Hessian, the many cancel and such a row stands out. For the
-    parameters that this points to, each row's share of the curvature is then measured.
+
+def bent(
+    sweeps: Sweeps, steps: np.ndarray, curvatures: np.ndarray, strict: np.ndarray
+) -> np.ndarray:
+    """Whether the slope fails to change as H says, across each 95% interval.
+
+    `steps` move each quantity by its error, and `curvatures` are those of H along them. Those
+    that are `strict` must also have an H that chance has not decided.
     """
-    x, variances = flat(params), np.sum(basis**2, 1)
-    shape = np.clip(len(x), _SUSPECTS, DIRECTIONS), len(x)
-    directions = np.random.default_rng(0).choice([-1.0, 1.0], shape) @ basis.T
-    products = sweeps.hessian_times(x, directions, signed=True) @ basis @ basis.T
-    leverage, decided = np.mean(products**2, 0) / variances, np.zeros(len(x), bool)
-    for index in np.argsort(-leverage)[: min(_SUSPECTS, np.sum(leverage > _MAX_SHARE**2 / 8))]:
-        length = max(errors[index] / 100, sweeps.eps**0.5 * abs(x[index]))
-        (by_row,) = sweeps.curvatures(x, length * basis @ basis[index] / variances[index], [1.0])
-        decided[index] = sweeps.units.largest_share(by_row) > _MAX_SHARE
-    if decided.any():
-        unit = "row" if sweeps.units.groups is None else "group"
-        raise ValueError(
-            f"A sandwich would be too small, because one {unit} decides "
-            f"{_listed(decided[:, None], params)}. Merge rare levels and look for outliers. If the "
-            'loss is a negative log-likelihood of independent rows, use kind="hessian".'
-        )
+    ahead, behind = np.split(sweeps.gradients(2 * np.vstack([steps, -steps])), 2)
+    mismatch = abs(np.sum((ahead - behind) * steps, 1) / 4 / curvatures - 1)
+    found, passed = np.zeros(len(steps), bool), 0
+    for index in np.argsort(-mismatch):
+        found[index] = _is_bent(sweeps, steps[index], mismatch[index], strict[index])
+        passed += not found[index]
+        if passed == _SUSPECTS:
+            break
+    return found
 
 
-def _relative(basis: np.ndarray, directions: np.ndarray) -> np.ndarray:
-    return directions / np.linalg.norm(basis, axis=1)[:, None]
+def _is_bent(sweeps: Sweeps, step: np.ndarray, mismatch: float, strict: bool) -> bool:
+    """Near a kink, a few rows hold all the curvature, and other rows do so a little way off."""
 
+    def slopes(length: float) -> np.ndarray:
+        return sweeps.collected(lambda batch: sweeps.row_gradients(length * step, batch) @ step)
 
-def _listed(directions: np.ndarray, params: PyTree) -> str:
-    shares = np.linalg.norm(directions, axis=1)
-    found = np.array(names(params))[shares > shares.max() / 100]
-    more = f" and {len(found) - _NAMES_SHOWN:,} more" if len(found) > _NAMES_SHOWN else ""
-    return ", ".join(found[:_NAMES_SHOWN]) + more
+    def mean_curvatures(length: float) -> np.ndarray:
+        return (slopes(length) - slopes(-length)) / (2 * length)
 
-
-def _not_smooth(directions: np.ndarray, params: PyTree) -> Exception:
-    return ValueError(
-        f"The loss has a kink, or bends sharply, within two standard errors of "
-        f"{_listed(directions, params)}, so its second derivative says nothing about their errors. "
-        "Smooth it over a wider range, or bootstrap the fit."
-    )
-
-
-def _not_identified(directions: np.ndarray, params: PyTree, curves_down: bool = False) -> Exception:
-    listed = _listed(directions, params)
-    if curves_down:
-        return ValueError(
-            f"The loss curves downwards along {listed}. So params is not a minimum, or lies on a "
-            "kink, or these parameters are not identified. Pass a converged fit of a smooth loss, "
-            "or fix one of them."
-        )
-    return ValueError(
-        f"The Hessian is singular: these parameters are not identified: {listed}. Some change of "
-        "them leaves the loss the same. Drop a redundant column or parameter, or centre columns "
-        "with a large offset."
-    )
+    weights, squares = sweeps.units.weights, sweeps.units.factors() ** 2
+    here = sweeps.collected(lambda batch: sweeps.row_products(step, batch) @ step)
+    change = mean_curvatures(2) - here
+    # The rows' changes may cancel by chance, so twice the deviation of their sum counts too.
+    deviation = np.sqrt(squares @ change**2) / (weights @ here)
+    # A smooth loss that is far from quadratic changes 16 times less over a quarter of the way.
+    is_far = mismatch + 2 * deviation > _MAX_MISMATCH
+    if is_far and weights @ abs(mean_curvatures(1 / 2) - here) > weights @ abs(change) / 8:
+        return True
+    if not strict:
+        return False
+    # In a wider bend it is chance which rows lie at the bottom, so H is noisy. Those rows have
+    # curvature and no slope, whereas in a regular model a row's shares of the two agree on average.
+    slope = slopes(0)
+    scatter = (slope - np.average(slope, weights=weights)) ** 2
+    shares = here / (weights @ here)
+    excess = squares * (shares - scatter / (weights @ scatter))
+    is_noisy = excess @ shares > max(_MAX_NOISE**2, squares @ shares**2 / 2)
+    is_convex = weights @ abs(shares) < 2  # unlike the rows of a mixture, which curve both ways
+    return bool(is_noisy and is_convex and excess @ change < -_LEAST_DROP * excess @ here)

@@ -6,76 +6,75 @@ import jax
 import numpy as np
 
 from sls_jax._objective import placement
-from sls_jax._objective import weights as frequency_weights
 from sls_jax._objective.chunks import scramble
-
-_ROWS_PER_PARAMETER = 5  # with fewer, a sandwich is on average over a tenth too small
-_LEAST_GROUPS = 5
+from sls_jax._objective.weights import checked, require_length
 
 
 class Units(NamedTuple):
     rows: np.ndarray  # those that have weight, with each group's together
-    weights: np.ndarray  # of those rows
+    weights: np.ndarray  # of those rows. Sampling weights have a mean of one
     groups: np.ndarray | None  # their groups, numbered from zero
-    size: float  # N: the sum of the weights
+    sampling: bool  # a row is then one unit. With counts, each of its copies is
 
     @classmethod
-    def of(cls, length: int, weights: Any, groups: Any) -> "Units":
-        weights = np.ones(length) if weights is None else frequency_weights.checked(weights, length)
+    def of(cls, length: int, weights: Any, weight_kind: str | None, groups: Any) -> "Units":
+        is_weighted = weights is not None
+        weights = checked(weights, length) if is_weighted else np.ones(length)
+        if weight_kind is None:
+            is_whole = np.allclose(weights, weights.round(), rtol=1e-12, atol=0)
+            weight_kind = "counts" if is_whole else "sampling"
+        sampling = is_weighted and weight_kind == "sampling"
         rows = np.flatnonzero(weights)
+        if sampling:
+            weights = weights / weights.max()  # or their sum might overflow
+            weights /= weights[rows].mean()
         if groups is not None:
             groups = _numbered(groups, length, rows)
             order = np.argsort(groups, kind="stable")
             rows, groups = rows[order], groups[order]
-        return cls(rows, weights[rows], groups, float(weights.sum()))
+        return cls(rows, weights[rows], groups, sampling)
 
-    def require_enough(self, parameters: int) -> None:
-        if self.size < _ROWS_PER_PARAMETER * parameters * (1 - 1e-9):
-            counted = "rows" if (self.weights == 1).all() else "rows, counting each by its weight,"
-            raise ValueError(
-                f"A sandwich needs {_ROWS_PER_PARAMETER} rows for each parameter, or its errors "
-                f"are too small. The data has {self.size:,.10g} {counted} for {parameters:,}. Make "
-                "each observation a row, or, if the loss is a negative log-likelihood, use "
-                'kind="hessian".'
-            )
-        least = max(_LEAST_GROUPS, parameters + 1)
-        if self.groups is not None and self.groups[-1] + 1 < least:
-            raise ValueError(
-                f"There are too few groups: {self.groups[-1] + 1:,}, where the errors of "
-                f"{parameters:,} parameters need at least {least:,}. Use smaller groups, or hold "
-                "parameters that are not of interest fixed, in `args`."
-            )
+    @property
+    def size(self) -> float:
+        """N: the sum of the counts, or the number of rows."""
+        return len(self.rows) if self.sampling else float(self.weights.sum())
 
-    def correction(self, parameters: int) -> float:
-        """For few groups, as in statsmodels and Stata."""
-        if self.groups is None:
-            return 1.0
-        count = self.groups[-1] + 1
-        return float(count / (count - 1) * (self.size - 1) / (self.size - parameters))
+    @property
+    def number(self) -> float:
+        return self.size if self.groups is None else int(self.groups[-1]) + 1
 
-    def largest_share(self, by_row: np.ndarray) -> float:
-        """That of any one unit in the weighted sum, or NaN if the sum is zero."""
-        parts = np.minimum(self.weights, 1) * by_row
-        if self.groups is not None:
-            parts = np.bincount(self.groups, self.weights * by_row)
-        return float(parts.max() / (self.weights @ abs(by_row) or np.nan))
+    @property
+    def name(self) -> str:
+        return "rows" if self.groups is None else "groups"
+
+    def factors(self, part: slice = slice(None)) -> np.ndarray:
+        """What multiplies these rows before their units are squared and summed."""
+        are_copies = self.groups is None and not self.sampling
+        return np.sqrt(self.weights[part]) if are_copies else self.weights[part]
 
     def signed(self, part: slice, seeds: np.ndarray) -> np.ndarray:
-        """For each seed, the weights if every unit has a random sign. A row's copies are units."""
-        numbers, weights = np.arange(part.start, part.stop), np.sqrt(self.weights[part])
-        if self.groups is not None:
-            numbers, weights = self.groups[part], self.weights[part]
+        """For each seed, the `factors` with a random sign for every unit."""
+        numbers = np.arange(part.start, part.stop) if self.groups is None else self.groups[part]
         keys = scramble(seeds.astype(np.uint32)[:, None], np.ones(2, np.uint32))
         words = scramble(numbers.astype(np.uint32), np.stack([keys, ~keys]))
-        return np.where(words >> 31, weights, -weights)
+        return np.where(words >> 31, 1, -1) * self.factors(part)
+
+    def correction(self, parameters: int) -> float:
+        """For few groups, as in statsmodels' `cov_cluster`."""
+        if self.groups is None:
+            return 1.0
+        return self.number / (self.number - 1) * (self.size - 1) / max(self.size - parameters, 1)
 
 
 def _numbered(groups: Any, length: int, rows: np.ndarray) -> np.ndarray:
-    labels = placement.to_host(groups) if isinstance(groups, jax.Array) else np.asarray(groups)
-    frequency_weights.require_length(labels.shape, length, "groups", "label")
+    if isinstance(groups, jax.Array):
+        groups = placement.to_host(groups)
+    # Beside text in a list, NumPy would turn NaN into the text "nan".
+    labels = np.asarray(groups, object if isinstance(groups, list | tuple) else None)
+    require_length(labels.shape, length, "groups", "label")
     try:
         found, numbers = np.unique(labels[rows], return_inverse=True)
-        if (found == found).all():  # NaN is not equal to itself
+        if (found == found).all() and not np.ma.is_masked(groups):  # NaN is not equal to itself
             return numbers
     except TypeError:
         pass

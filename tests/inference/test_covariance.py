@@ -117,7 +117,7 @@ def test_random_intercepts_have_the_errors_of_a_mixed_model_and_no_sandwich():
 
 def test_a_level_with_one_row_has_no_sandwich():
     x = np.column_stack([X[:, :3], np.arange(ROWS) == 7])
-    with pytest.raises(ValueError, match=r"one row decides params\[3\]\."):
+    with pytest.raises(ValueError, match=r"too few rows decide params\[3\]\."):
         sls.covariance(squares, least_squares(x, Y)[0] + [0, 0, 0, 1e-3], (x, Y))
 
 
@@ -299,9 +299,9 @@ def test_so_are_the_factors_of_a_product_on_either_side_of_its_minimum(miss):
     assert "not identified" in str(raised.value)
 
 
-def test_a_point_that_is_not_stationary_gets_a_warning_and_an_exact_fit_does_not():
+def test_a_point_that_is_not_stationary_is_refused_and_an_exact_fit_is_not():
     moved = BEST + [0, 0, np.sqrt(SANDWICH[2, 2]), 0]
-    with pytest.warns(UserWarning, match=r"not a stationary point.*params\[2\]"):
+    with pytest.raises(ValueError, match=r"not a minimum.*params\[2\]"):
         sls.covariance(squares, moved, (X, Y))
     exact = sls.covariance(squares, BEST.astype(np.float32), (X, X @ BEST))
     assert np.all(exact.standard_errors < 1e-5 * abs(BEST))
@@ -311,13 +311,24 @@ def test_a_point_that_is_not_stationary_gets_a_warning_and_an_exact_fit_does_not
     ("changes", "message"),
     [
         ({"weights": -np.ones(ROWS)}, "not negative"),
-        ({"weights": np.full(ROWS, 1 / ROWS)}, "counting each by its weight"),
+        ({"weights": np.full(ROWS, 1 / ROWS), "weight_kind": "counts"}, "too few rows"),
+        ({"weights": np.full(ROWS, 0.5), "kind": "hessian"}, "sampling weights"),
+        ({"weight_kind": "survey"}, '"counts" or "sampling"'),
+        ({"bounds": (1e6, None)}, "outside the bounds"),
+        ({"of": 0}, "must be a function"),
+        ({"of": np.exp}, "jax.numpy"),
+        ({"of": jnp.argmax}, "floating-point"),
+        ({"of": lambda w: X @ w}, "from 1 to 4,096"),
+        ({"of": lambda w: jnp.sqrt(-abs(w))}, "needs a derivative"),
+        ({"of": lambda w: jnp.mean(X @ w > 0)}, "needs a derivative"),
+        ({"groups": ["a", "b", "c", "d", "e", np.nan, "f", "g"] * (ROWS // 8)}, "missing label"),
+        ({"groups": np.ma.masked_equal(np.arange(ROWS) % 50, 7)}, "missing label"),
         ({"groups": np.arange(7)}, "one label for each row"),
         ({"groups": np.arange(ROWS) % 4}, "too few groups"),
         ({"groups": np.where(Y > 0, Y, np.nan)}, "missing label"),
         ({"groups": ["a", None] * (ROWS // 2)}, "missing label"),
         ({"groups": np.arange(ROWS), "kind": "hessian"}, "independent rows"),
-        ({"data": (X[:19], Y[:19])}, "5 rows for each parameter"),
+        ({"data": (X[:19], Y[:19]), "params": least_squares(X[:19], Y[:19])[0]}, "too few rows"),
         ({"data": None}, 'kind="hessian"'),
         ({"kind": "robust"}, "sandwich"),
         ({"data": lambda key, n: X[:n]}, "finite data set"),
