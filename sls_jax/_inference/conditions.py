@@ -12,7 +12,8 @@ from sls_jax._inference.inverse import Inverse
 from sls_jax._inference.sweeps import Sweeps
 
 _MAX_MISMATCH = 0.2  # between H and the curvature across an interval
-_MAX_NOISE = 0.12  # of H in a bend. A sandwich's error is then about as noisy as on 100 rows
+_MAX_NOISE = 0.07  # of H in a bend: an error is off by 20% at three times this
+_NARROW = 0.6  # of the rows' squared curvature, that slopes do not match. Huber's loss has 0.45
 _LEAST_DROP = 0.02  # of the curvature across an interval, in rows that lie at the bottom of a bend
 _MAX_FLAT = 0.1  # what flat directions may add to a variance
 _MAX_UNSEEN = 0.3  # of a variance: a sandwich's error is then a sixth too small
@@ -105,6 +106,6 @@ def _is_bent(sweeps: Sweeps, step: np.ndarray, mismatch: float, strict: bool) ->
     scatter = (slope - np.average(slope, weights=weights)) ** 2
     shares = here / (weights @ here)
     excess = squares * (shares - scatter / (weights @ scatter))
-    is_noisy = excess @ shares > max(_MAX_NOISE**2, squares @ shares**2 / 2)
+    is_noisy = excess @ shares > max(_MAX_NOISE**2, _NARROW * squares @ shares**2)
     is_convex = weights @ abs(shares) < 2  # unlike the rows of a mixture, which curve both ways
     return bool(is_noisy and is_convex and excess @ change < -_LEAST_DROP * excess @ here)

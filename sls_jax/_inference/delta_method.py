@@ -67,7 +67,7 @@ def matrix(
     steps = reach[:, None] * directions[judged] @ basis.T
     kinked[judged] = conditions.bent(by_row, steps, reach**2, sandwich & ~sparse[judged])
     if (flat | kinked | sparse).any():
-        raise _refusal(quantities, units, flat & ~kinked, kinked, sparse)
+        raise _refusal(quantities, units, sandwich, flat & ~kinked, kinked, sparse)
     if unsettled.any():
         warnings.warn(
             f"A Newton step would move {quantities.listed(unsettled)} by up to "
@@ -91,13 +91,14 @@ def _not_a_minimum(sweeps: Sweeps, evidence: str, sizes: np.ndarray) -> ValueErr
 def likelihood_advice(units: Units) -> str:
     if units.groups is not None or units.sampling:
         return ""
-    return ' If the loss is a negative log-likelihood, use kind="hessian".'
+    return ' If the loss is a smooth negative log-likelihood, use kind="hessian".'
 
 
 def _refusal(
-    quantities: Quantities, units: Units, flat: np.ndarray, kinked: np.ndarray, sparse: np.ndarray
+    quantities: Quantities, units: Units, sandwich: bool, *failed: np.ndarray
 ) -> ValueError:
-    reasons = []
+    flat, kinked, sparse = failed
+    reasons, advice = [], likelihood_advice(units) if sandwich else ""
     if flat.any():
         reasons.append(
             f"These are not identified: {quantities.listed(flat)}. Some change of them leaves the "
@@ -108,14 +109,15 @@ def _refusal(
         reasons.append(
             "The loss has a kink, or bends sharply, within two standard errors of "
             f"{quantities.listed(kinked)}, so its second derivative does not give their errors. "
-            "Smooth it over a wider range, or bootstrap the fit. If it had bounds or l1, pass them."
+            "Smooth it over a wider range, or bootstrap the fit. If it had bounds or l1, pass "
+            f"them.{advice}"
         )
     if sparse.any():
         reasons.append(
             f"A sandwich would be too small, because too few {units.name} decide "
             f"{quantities.listed(sparse)}. Only a penalty holds them, as with random effects, or "
             "they rest on a rare level or an outlier. Merge rare levels, or use more "
-            f"{units.name}.{likelihood_advice(units)}"
+            f"{units.name}.{advice}"
         )
     sound = ~(flat | kinked | sparse)
     if quantities.name == "params" and sound.any():

@@ -126,11 +126,11 @@ def absolute(w, example, width, ridge):
     return jnp.sqrt(residual**2 + width**2) + ridge * w @ w
 
 
-@pytest.mark.parametrize(("width", "ridge"), [(1e-4, 0), (1e-7, 0.01), (0.3, 0)])
+@pytest.mark.parametrize(("width", "ridge"), [(1e-4, 0), (1e-7, 0.01), (0.3, 0), (1.5, 0)])
 def test_a_sharp_bend_is_refused_and_a_wide_one_is_not(width, ridge):
     data, args = (CLEAN[:1000], Y[:1000]), (float(width), float(ridge))
     w = sls.minimize(absolute, np.zeros(3), data, args, max_passes=300).params
-    if width > 0.1:
+    if width > 1:
         assert np.all(abs(sls.covariance(absolute, w, data, args).standard_errors - 0.07) < 0.03)
     else:
         with pytest.raises(ValueError, match="kink"):
@@ -139,7 +139,7 @@ def test_a_sharp_bend_is_refused_and_a_wide_one_is_not(width, ridge):
 
 def test_errors_near_a_kink_are_right_or_refused():
     noise, accepted = stats.norm.ppf((np.arange(10**5) + 0.5) / 10**5), 0
-    for width in (0.01, 0.03, 0.3):
+    for width in (0.01, 0.03, 0.3, 1.0):
         lengths = np.hypot(noise, width)
         true = np.std(noise / lengths) / np.mean(width**2 / lengths**3) / np.sqrt(1000)
         for seed in range(10):
@@ -151,7 +151,7 @@ def test_errors_near_a_kink_are_right_or_refused():
                 assert "kink" in str(error)
             else:
                 accepted += 1
-                np.testing.assert_allclose(errors, true, rtol=0.3)
+                np.testing.assert_allclose(errors, true, rtol=0.2)
     assert accepted >= 10
 
 

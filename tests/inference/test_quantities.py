@@ -316,6 +316,15 @@ def test_a_kink_and_both_remedies():
     np.testing.assert_allclose(ratios, np.ones((5, 3)), rtol=0.2)
 
 
+def test_a_heavy_tailed_likelihood_on_few_rows_and_its_hessian():
+    def cauchy(m, y):
+        return jnp.log1p((m - y) ** 2)
+
+    y = np.tan(np.pi * ((np.arange(100) + 0.5) / 100 - 0.5))
+    assert 'kind="hessian"' in refusal(cauchy, 0.0, y)
+    check(sls.covariance(cauchy, 0.0, y, kind="hessian"), np.sqrt(2 / 100))
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_a_small_logistic_fit_is_no_kink(seed):
     x, y = X[:50], np.random.default_rng(seed).logistic(X[:50, 1]) > 0
