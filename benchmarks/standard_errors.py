@@ -1,7 +1,7 @@
 """Standard errors beside statsmodels' (which must be installed), and in simulations.
 
 python -m benchmarks.standard_errors agreement
-python -m benchmarks.standard_errors coverage [survey panel derived] [--repeats 2000]
+python -m benchmarks.standard_errors coverage [survey panel derived] [--repeats 1500]
 python -m benchmarks.standard_errors kinks [--repeats 100]
 """
 
@@ -138,7 +138,7 @@ def main():
             print(f"{name}: {difference:.1e}")
     elif options.part == "coverage":
         for name in options.studies:
-            print(f"{name}: {coverage(studies[name], options.repeats or 2000):.1%}", flush=True)
+            print(f"{name}: {coverage(studies[name], options.repeats or 1500):.1%}", flush=True)
     else:
         for rows in 200, 1000:
             for width in 0.03, 0.1, 0.2, 0.3, 0.5, 1.0, 100.0:  # the last is least squares

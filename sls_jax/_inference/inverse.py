@@ -34,7 +34,7 @@ class Inverse(NamedTuple):
                 "its bounds, and look for a log, root or division at the edge of its domain."
             )
         diagonal = abs(np.diag(matrix))
-        present = ~_on_a_plateau(sweeps, diagonal)
+        present = ~_on_a_plateau(sweeps, np.eye(len(matrix)), diagonal)
         matrix = (matrix + matrix.T) / 2 * np.outer(present, present)
         active = matrix.any(1)
         matrix = matrix[np.ix_(active, active)]
@@ -59,6 +59,7 @@ class Inverse(NamedTuple):
                 sweeps, directions[:, small], *regular, eps
             )
         null = abs(values) <= max(noise, (ROUND_OFF * eps) ** 2 * largest)
+        null |= _on_a_plateau(sweeps, directions, abs(values) * ~null)
         basis = directions[:, ~null] / np.sqrt(abs(values[~null]))
         # Far below every true curvature, and far above the round-off in a null direction.
         least = np.sqrt(eps) * abs(values[~null]).min(initial=1)
@@ -83,16 +84,16 @@ class Inverse(NamedTuple):
         return self._replace(basis=basis[:, lasts], signs=np.sign(values[lasts]), flat=flat)
 
 
-def _on_a_plateau(sweeps: Sweeps, diagonal: np.ndarray) -> np.ndarray:
-    """The parameters that ran off so far that Jacobi scaling would blow up their round-off.
+def _on_a_plateau(sweeps: Sweeps, directions: np.ndarray, curvatures: np.ndarray) -> np.ndarray:
+    """The directions in which the fit ran off so far that H⁻¹ would blow up round-off.
 
     A small curvature may only be a matter of units. Then the loss rises as little as it predicts.
     """
 
-    here, found = sweeps.values(0), np.zeros(len(diagonal), bool)
+    here, found = sweeps.values(0), np.zeros(len(curvatures), bool)
     predicted = _NEGLIGIBLE * abs(here).mean()
-    for index in np.flatnonzero((diagonal > 0) & (diagonal < predicted)):
-        move = np.sqrt(predicted / diagonal[index]) * (np.arange(len(diagonal)) == index)
+    for index in np.flatnonzero((curvatures > 0) & (curvatures < predicted)):
+        move = np.sqrt(predicted / curvatures[index]) * directions[:, index]
         rise = np.mean(sweeps.values(move) + sweeps.values(-move) - 2 * here)
         found[index] = not rise < predicted / np.sqrt(_NEGLIGIBLE)
     return found

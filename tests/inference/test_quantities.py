@@ -377,3 +377,13 @@ def test_the_recipes_of_the_manual():
 
     ends = [optimize.brentq(excess, peer.params[1], end) for end in (0, 1e-4)]
     np.testing.assert_allclose(names["interval"], ends, atol=1e-7)
+
+
+def test_parameters_that_ran_off_together():
+    """The reference level has no events, so the intercept falls as the other levels rise."""
+    level = np.arange(600) % 3
+    x, y = np.c_[X[:, 0], level == 1, level == 2, X[:, 1]], (X[:, 2] > 0) & (level > 0)
+    peer = sm.Logit(y[level > 0], x[level > 0, 1:]).fit(disp=False, cov_type="HC0")
+    for far in range(15, 100, 3):
+        w = np.r_[-far, peer.params + [far, far, 0]]
+        check(sls.covariance(logistic, w, (x, y), of=lambda w: w[3]), peer.bse[2], 1e-3)
