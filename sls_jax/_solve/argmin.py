@@ -22,9 +22,10 @@ from sls_jax._objective.flatten import Layout
 from sls_jax._objective.loss_checks import Cost, Loss
 from sls_jax._objective.sources import as_key
 from sls_jax._objective.terms import Terms
+from sls_jax._objective.user_data import prepared
 from sls_jax._objective.weights import Weighted, attached
 from sls_jax._solve import implicit
-from sls_jax._solve.plan import check_limits, prepared, seed_of
+from sls_jax._solve.plan import check_limits, seed_of
 from sls_jax._solve.solver import solver
 
 _DENSE_WORK = 2**28  # numbers in a Hessian of which a whole fit takes less than compiling would
