@@ -1,4 +1,4 @@
-"""Reads a jaxpr into a key that describes it, and a function that takes its values as arguments.
+"""Splits a jaxpr into a key that describes it, its values, and a function that takes them.
 
 Numbers inside a loop, a branch or a rule stay in the key, and what cannot be compared gets a key
 that equals no other. Either way a change compiles again, and is never missed.
@@ -10,108 +10,98 @@ import hashlib
 import itertools
 import types
 import uuid
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from sls_jax._core.types import PyTree
 from sls_jax._objective import jaxprs, placement
 
 
-class Reader:
-    def __init__(self) -> None:
-        self.rules: list[Any] = []  # the equations with derivatives that a jaxpr does not show
-        self._held: dict[str, list[Any]] = collections.defaultdict(list)
-
-    def values(self) -> PyTree:
-        """The arrays, and the numbers of each dtype in one vector."""
-        held = self._held.items()
-        return {kind: some if kind == "arrays" else np.array(some, kind) for kind, some in held}
-
-    def key(self, jaxpr: Any) -> Hashable:
-        """Describes a jaxpr together with its values."""
-        return self.read(jaxpr, hoist=False)[0]
-
-    def read(self, jaxpr: Any, hoist: bool = True) -> tuple[Hashable, Callable[..., list[Any]]]:
-        """Its key, and `run(values, *inputs)`. Inputs and results are numbered in their order."""
-        inputs, steps = jaxprs.input_types(jaxpr), []
-        numbers, places = itertools.count(len(inputs)), {}
-
-        def place(operand: Any, hoist: bool = hoist) -> Hashable:
-            if isinstance(operand, _Constant) and operand not in places:
-                places[operand] = self._place(operand, hoist)
-            return places.get(operand, operand)
-
-        def record(eqn: Any, operands: list[Any]) -> list[Any]:
-            known = [operand.value for operand in operands if isinstance(operand, _Constant)]
-            if hoist and len(known) == len(operands) > 0 and isinstance(known[0], jax.Ref):
-                # A `Ref` is read now if it can be, since JAX takes none in a linear solve.
-                return [_Constant(found, jax.typeof(found)) for found in jaxprs.bind(eqn, known)]
-            if _is_two(exponent := jaxprs.exponent(eqn, operands)):
-                place(exponent, hoist=False)  # XLA turns `x ** 2.0` into a product if it sees the 2
-            steps.append((eqn, tuple(map(place, operands))))
-            return [next(numbers) for _ in eqn.outvars]
-
-        outputs = tuple(map(place, jaxprs.evaluate(jaxpr, range(len(inputs)), _Constant, record)))
-
-        def run(values: PyTree, *inputs: Any) -> list[Any]:
-            made = list(inputs)
-            for eqn, given in steps:
-                made += jaxprs.run(eqn, [_fetch(at, made, values) for at in given])
-            return [_fetch(at, made, values) for at in outputs]
-
-        keys = tuple((eqn.primitive, given, self._params(eqn)) for eqn, given in steps)
-        return (inputs, keys, outputs), run
-
-    def _place(self, constant: "_Constant", hoist: bool) -> Hashable:
-        value, aval = constant.value, constant.aval
-        if not hoist or isinstance(value, jax.Ref) or aval.dtype == jax.dtypes.float0:
-            return _Fixed((_content(value), aval), value)
-        is_array = isinstance(value, jax.Array) or aval.shape != ()
-        kind = "arrays" if is_array else aval.dtype.name
-        # JAX reuses its float32 copy of a NumPy array for as long as anyone holds that copy.
-        held = placement.movable(value) if isinstance(value, jax.Array) else np.array(value)
-        self._held[kind].append(held)
-        return kind, len(self._held[kind]) - 1, aval
-
-    def _params(self, eqn: Any) -> Hashable:
-        if (function := jaxprs.without_rules(eqn)) is not None:
-            self.rules.append(eqn)
-            return self.key(function)
-        return self._frozen(tuple(eqn.params.items()))
-
-    def _frozen(self, param: Any) -> Hashable:
-        if isinstance(param, tuple | list):
-            return tuple(map(self._frozen, param))
-        if jaxprs.is_jaxpr(param):
-            return self.key(param)
-        if isinstance(param, float | np.generic | np.ndarray | jax.Array):
-            return _content(param)
-        if hasattr(param, "callback_func"):  # JAX wraps a callback anew in each trace
-            return _Live((_identity(param.callback_func), param.in_tree), param)
-        return _comparable(param)
+def key(jaxpr: Any) -> Hashable:
+    """Describes a jaxpr together with its values."""
+    outline, constants, _, _ = _numbered(jaxpr)
+    return outline, tuple(map(_content, constants.values()))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Constant:
-    value: Any
-    aval: Any
+def split(jaxpr: Any, structure: Any) -> tuple[Hashable, Callable[..., PyTree], PyTree]:
+    """Its key, `run(*inputs, values)`, and the values: arrays, and a vector for each dtype."""
+    outline, constants, steps, outputs = _numbered(jaxpr)
+    exponents = {given[1] for eqn, given, _ in steps if jaxprs.is_power(eqn)}
+    fixed, places, held = {}, {}, collections.defaultdict(list)
+    for number, value in constants.items():
+        # XLA turns `x ** 2.0` into a product if it sees the 2.
+        is_square = number in exponents and isinstance(value, np.ndarray) and np.all(value == 2)
+        if is_square or isinstance(value, jax.Ref) or value.dtype == jax.dtypes.float0:
+            fixed[number] = value
+            continue
+        kind = "arrays" if isinstance(value, jax.Array) or value.shape else value.dtype.name
+        places[number] = kind, len(held[kind])
+        held[kind].append(placement.movable(value))
+
+    def run(*arguments: PyTree) -> PyTree:
+        listed = {kind: list(some) for kind, some in arguments[-1].items()}
+        made = dict(enumerate(jax.tree.leaves(arguments[:-1]))) | fixed
+        made |= {number: listed[kind][index] for number, (kind, index) in places.items()}
+        for eqn, given, results in steps:
+            made.update(zip(results, jaxprs.run(eqn, [made[at] for at in given]), strict=True))
+        return structure.unflatten(made[at] for at in outputs)
+
+    values = {kind: some if kind == "arrays" else np.array(some) for kind, some in held.items()}
+    return (outline, *places.items(), *map(_content, fixed.values())), run, values
+
+
+def _numbered(jaxpr: Any) -> tuple[Hashable, dict[int, Any], list[Any], tuple[int, ...]]:
+    """An outline, and the constants, steps and outputs, with a number for each array."""
+    inputs = jaxprs.input_types(jaxpr)
+    numbers, constants, steps = itertools.count(len(inputs)), {}, []
+    outline: list[Hashable] = []
+
+    def constant(value: Any, aval: Any) -> int:
+        if not isinstance(value, jax.Array | jax.Ref):
+            # JAX reuses its float32 copy of a NumPy array for as long as anyone holds that copy.
+            value = np.array(value, aval.dtype)
+        constants[number := next(numbers)] = value
+        outline.append(aval)
+        return number
+
+    def record(eqn: Any, given: list[int]) -> list[int]:
+        known = [constants[number] for number in given if number in constants]
+        if len(known) == len(given) > 0 and isinstance(known[0], jax.Ref):
+            # A `Ref` is read now if it can be, since JAX takes none in a linear solve.
+            return [constant(found, jax.typeof(found)) for found in jaxprs.bind(eqn, known)]
+        steps.append((eqn, given, results := [next(numbers) for _ in eqn.outvars]))
+        outline.append((eqn.primitive, tuple(given), _frozen(jaxprs.settings(eqn))))
+        return results
+
+    outputs = tuple(jaxprs.evaluate(jaxpr, range(len(inputs)), constant, record))
+    return (inputs, tuple(outline), outputs), constants, steps, outputs
+
+
+def _frozen(param: Any) -> Hashable:
+    if isinstance(param, tuple | list):
+        return tuple(map(_frozen, param))
+    if jaxprs.is_jaxpr(param):
+        return key(param)
+    if isinstance(param, float | np.generic | np.ndarray | jax.Array):
+        return _content(param)
+    if hasattr(param, "callback_func"):  # JAX wraps a callback anew in each trace
+        return _Live((_identity(param.callback_func), param.in_tree), param)
+    try:
+        hash(param)
+    except TypeError:
+        return uuid.uuid4()
+    return param
 
 
 @dataclasses.dataclass(frozen=True)
-class _Fixed:
-    """A value that stays in the program."""
-
-    content: Hashable
-    value: Any = dataclasses.field(compare=False, repr=False)
-
-
-class _Live(_Fixed):
+class _Live:
     """What is read only when the program runs. It is kept alive, so an `id` can stand for it."""
+
+    identity: Hashable
+    value: Any = dataclasses.field(compare=False)
 
     def __repr__(self) -> str:
         return uuid.uuid4().hex  # no digest can vouch for it
@@ -120,41 +110,18 @@ class _Live(_Fixed):
 def _identity(function: Any) -> Hashable:
     """Of a callback. It reads and writes its variables, so they must be the very same ones."""
     if not isinstance(function, types.FunctionType):
-        return _comparable(function)
+        return _frozen(function)
     if function.__module__ == "equinox._errors":  # diffrax's checks only raise, with a random mark
         return function.__code__
     parts = function.__code__, function.__globals__, function.__defaults__, function.__kwdefaults__
     return tuple(map(id, parts + (function.__closure__ or ())))
 
 
-def _comparable(param: Any) -> Hashable:
-    try:
-        hash(param)
-    except TypeError:
-        return uuid.uuid4()
-    return param
-
-
 def _content(value: Any) -> Hashable:
     if isinstance(value, jax.core.Tracer | jax.Ref):
         return _Live(id(value), value)
-    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         with jax.core.eval_context():
             value = jax.random.key_data(value)
     array = placement.to_host(value) if isinstance(value, jax.Array) else np.asarray(value)
     return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
-
-
-def _is_two(operand: Any) -> bool:
-    is_number = isinstance(operand, _Constant) and not isinstance(operand.value, jax.Array)
-    return is_number and bool(np.all(np.asarray(operand.value) == 2))
-
-
-def _fetch(place: Any, made: Sequence[Any], values: PyTree) -> Any:
-    if isinstance(place, int):
-        return made[place]
-    if isinstance(place, _Fixed):
-        return place.value
-    kind, index, _ = place
-    held = values[kind]
-    return held[index] if kind == "arrays" else lax.index_in_dim(held, index, 0, False)

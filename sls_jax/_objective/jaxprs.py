@@ -14,16 +14,25 @@ from sls_jax._core import trees
 from sls_jax._objective import sparse_products
 
 _WITH_RULES = "custom_jvp_call", "custom_vjp_call"
+_SOFTPLUS_RULE = f"_logaddexp_jvp at {jax.__path__[0]}"
 _PRODUCTS = "dot_general", "conv_general_dilated", "triangular_solve"
 _COPIES_IN_A_BRANCH = 4
 _FLOAT32 = np.dtype(np.float32)
+
+
+def bind(eqn: Any, operands: Sequence[Any], **changes: Any) -> list[Any]:
+    found = eqn.primitive.get_bind_params(eqn.params | changes)
+    functions, params = found if isinstance(found, tuple) else ((), found)  # as in jax 0.7
+    with eqn.ctx.manager:
+        results = eqn.primitive.bind(*functions, *operands, **params)
+    return results if eqn.primitive.multiple_results else [results]
 
 
 def evaluate(
     jaxpr: Any,
     inputs: Sequence[Any],
     constant: Callable[[Any, Any], Any],
-    apply: Callable[[Any, list[Any]], Sequence[Any]],
+    apply: Callable[[Any, list[Any]], Sequence[Any]] = bind,
 ) -> list[Any]:
     """Run it on values of any kind, from `constant(value, aval)` and `apply(eqn, operands)`."""
     consts, jaxpr = getattr(jaxpr, "consts", ()), _opened(jaxpr)
@@ -44,14 +53,6 @@ def evaluate(
     return list(map(read, jaxpr.outvars))
 
 
-def bind(eqn: Any, operands: Sequence[Any], **changes: Any) -> list[Any]:
-    found = eqn.primitive.get_bind_params(eqn.params | changes)
-    functions, params = found if isinstance(found, tuple) else ((), found)  # as in jax 0.7
-    with eqn.ctx.manager:
-        results = eqn.primitive.bind(*functions, *operands, **params)
-    return results if eqn.primitive.multiple_results else [results]
-
-
 def run(eqn: Any, operands: list[Any]) -> list[Any]:
     """As `bind`. But when JAX maps a `cond`, it copies a sparse matrix, which this leaves out."""
     if eqn.primitive.name != "cond" or not (shared := _entry_types(eqn)):
@@ -67,10 +68,6 @@ def run(eqn: Any, operands: list[Any]) -> list[Any]:
     return [lax.select_n(index, *cases) for cases in zip(*results, strict=True)]
 
 
-def with_consts(jaxpr: Any, consts: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
-    return jax.core.eval_jaxpr(_opened(jaxpr), consts, *inputs)
-
-
 def is_jaxpr(param: Any) -> bool:
     return hasattr(param, "eqns")
 
@@ -79,13 +76,20 @@ def input_types(jaxpr: Any) -> tuple[Any, ...]:
     return tuple(var.aval for var in _opened(jaxpr).invars)
 
 
-def without_rules(eqn: Any) -> Any:
-    """The function that an equation gives its own derivative to, if it does."""
-    return eqn.params["call_jaxpr"] if eqn.primitive.name in _WITH_RULES else None
+def settings(eqn: Any) -> Any:
+    """Its parameters, but for the rules of its derivative, which are new objects in each trace."""
+    return eqn.params["call_jaxpr"] if eqn.primitive.name in _WITH_RULES else [*eqn.params.items()]
 
 
-def exponent(eqn: Any, operands: Sequence[Any]) -> Any:
-    return operands[1] if eqn.primitive.name == "pow" else None
+def hides_rules(jaxpr: Any) -> bool:
+    """Whether its derivative runs code that may read variables. That of a softplus reads none."""
+    ruled = (eqn.params for eqn in _equations(jaxpr) if eqn.primitive.name in _WITH_RULES)
+    rules = (getattr(params.get("jvp_jaxpr_fun"), "debug_info", None) for params in ruled)
+    return not all(getattr(rule, "func_src_info", "").startswith(_SOFTPLUS_RULE) for rule in rules)
+
+
+def is_power(eqn: Any) -> bool:
+    return eqn.primitive.name == "pow"
 
 
 def random_widths(jaxpr: Any) -> list[int]:

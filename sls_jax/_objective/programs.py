@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from sls_jax._objective import contexts
+from sls_jax._objective import tracing
 
 _KEPT = 32  # enough for `compare` to run every method twice without compiling again
 
@@ -21,7 +21,7 @@ def compiled(function: Callable[..., Any], static: Hashable, stream: Hashable = 
 
     def program(*arrays: Any) -> Any:
         # By default a GPU or TPU rounds the factors of a float32 product to 10 or 7 bits.
-        with jax.default_matmul_precision("highest"), contexts.as_last_read():
+        with jax.default_matmul_precision("highest"), tracing.as_last_read():
             return function(static, *arrays)
 
     return jax.jit(program)

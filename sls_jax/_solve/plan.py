@@ -14,7 +14,7 @@ from sls_jax._core.backend import namespace
 from sls_jax._core.checks import require_between
 from sls_jax._core.result import Status
 from sls_jax._core.types import PyTree
-from sls_jax._objective import contexts, placement, programs, sparse_rows, tracing, user_data
+from sls_jax._objective import placement, programs, sparse_rows, tracing, user_data
 from sls_jax._objective.chunks import MAX_SAMPLE, Chunking, least_group
 from sls_jax._objective.constraints import Constraints
 from sls_jax._objective.flatten import Layout
@@ -52,7 +52,7 @@ class Plan:
     layout: Layout
     chunk_shape: tuple[int, int]  # the rows and the groups of gradients that a chunk should have
     axis_name: Hashable | None = None
-    precision: str = dataclasses.field(default_factory=contexts.chosen_precision)
+    precision: str = dataclasses.field(default_factory=tracing.chosen_precision)
 
     @classmethod
     def of(

@@ -18,6 +18,7 @@ from jax.experimental.ode import odeint
 from jax.extend.core import Jaxpr
 
 import sls_jax as sls
+from sls_jax._objective import tracing
 from sls_jax._objective.loss_checks import checked_penalty
 from sls_jax._objective.tracing import hoisted
 
@@ -232,24 +233,53 @@ def in_loops(w):
     return lax.cond(total > 0, lambda: jnp.sin(total), lambda: total)
 
 
-WITHOUT_KEPT_HELPERS = {
+LASTING = {
     "plain": lambda w: jnp.sum((w - 1) ** 2),
     "JAX's rules": lambda w: jax.nn.softplus(w[0]) + jax.nn.relu(w[1]),
     "linear algebra": lambda w: jnp.einsum("i,i", w, jnp.linalg.solve(jnp.diag(w), w)),
     "loops": in_loops,
+    "helper": with_helper(Knobs(1.0)),
+    "own rule": with_vjp(Knobs(1.0)),
 }
 
 
-@pytest.mark.skipif(sys.gettrace() is not None, reason="a debugger or coverage has the hook")
-@pytest.mark.parametrize("kind", WITHOUT_KEPT_HELPERS)
-def test_to_read_a_loss_again_leaves_no_trace_behind(kind):
+@pytest.mark.parametrize("kind", LASTING)
+def test_the_traces_that_readings_leave_behind_are_bounded(kind, monkeypatch):
     def jaxprs_after(readings):
         for _ in range(readings):
-            hoisted(WITHOUT_KEPT_HELPERS[kind], W)
+            hoisted(LASTING[kind], W)
         gc.collect()
         return sum(type(found) is Jaxpr for found in gc.get_objects())
 
-    assert jaxprs_after(6) >= jaxprs_after(6)
+    monkeypatch.setattr(tracing, "_MOST_ENTRIES", 5)  # fewer than any reading leaves
+    assert jaxprs_after(3) >= jaxprs_after(6)
+
+
+def test_hundreds_of_readings_make_no_other_function_compile_again(monkeypatch):
+    traces = []
+    own = jax.jit(lambda: traces.append(None))
+    monkeypatch.setattr(tracing, "_entries", 0)
+    for _ in range(300):
+        own()
+        hoisted(LASTING["helper"], W)
+    assert len(traces) == 1
+
+
+def test_caches_may_be_dropped_inside_a_trace(monkeypatch):
+    def outer(number):
+        program, values, _ = hoisted(scanned(Knobs(number)), W)
+        return program(W, values)
+
+    monkeypatch.setattr(tracing, "_MOST_ENTRIES", 0)
+    assert jax.jit(outer)(2.0) == pytest.approx(scanned(Knobs(2.0))(W))
+
+
+def test_a_rule_beside_a_softplus_is_still_read():
+    knobs = Knobs(1.0)
+    ruled = with_jvp(knobs)
+    first = hoisted(lambda w: jax.nn.softplus(ruled(w)), W).program
+    knobs.number = 2.0
+    assert hoisted(lambda w: jax.nn.softplus(ruled(w)), W).program is not first
 
 
 def test_a_changed_variable_is_seen_through_a_helper_of_a_rule():
