@@ -203,7 +203,7 @@ def look_inside(eqn: Any, operands: list[Any], flagged: Callable[..., Any]) -> A
 def _entry_types(eqn: Any) -> set[Any]:
     """The types of the sparse matrices' entries that its bodies multiply by."""
     nested = (step for inner in _inner(eqn) for step in _equations(inner))
-    products = (step for step in nested if step.primitive in sparse_products.PRIMITIVES)
+    products = (step for step in nested if step.primitive is sparse_products.PRODUCT)
     return {entries.aval for step in products for entries in step.invars[2:]}
 
 

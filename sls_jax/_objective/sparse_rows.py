@@ -10,9 +10,9 @@ import numpy as np
 from scipy import sparse
 
 from sls_jax._core.types import PyTree
-from sls_jax._objective import sparse_products
 from sls_jax._objective.data_checks import device_dtype
 from sls_jax._objective.sources import static
+from sls_jax._objective.sparse_products import PRODUCT
 
 _PIECES_PER_ROW = 4  # on average. More would pad less, but need more bookkeeping
 _WORK_PER_NONZERO = 8  # it is gathered and scattered, where a dense entry is only read
@@ -46,17 +46,17 @@ class SparseRow:
                 f"({self.width},) or ({self.width}, k), but it has {shape}."
             )
         weights = jnp.asarray(weights, jnp.result_type(self.values, weights))
-        matrix = weights.reshape(1, self.width, -1)
-        product = sparse_products.times(matrix, self.span[None, None], self.values, self.columns)
-        return product.reshape(shape[1:])
+        return self._product(weights.reshape(1, self.width, -1), None).reshape(shape[1:])
 
     def __rmatmul__(self, weights: Any) -> jax.Array:
         return self @ jnp.transpose(weights)
 
     def todense(self) -> jax.Array:
         """The row as an ordinary vector, zeros included."""
-        one, spans = jnp.ones((1, 1, 1), self.dtype), self.span[None, None]
-        return sparse_products.transposed(one, spans, self.values, self.columns, self.width).ravel()
+        return self._product(jnp.ones((1, 1, 1), self.dtype), self.width).ravel()
+
+    def _product(self, dense: jax.Array, width: int | None) -> jax.Array:
+        return PRODUCT.bind(dense, self.span[None, None], self.values, self.columns, width=width)
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise TypeError("A sparse row supports `row @ w`. For anything else, use row.todense().")
@@ -75,11 +75,7 @@ def without_matrices(
     parts = [_in_pieces(leaf) if sparse.issparse(leaf) else (leaf, None) for leaf in leaves]
     dense, entries = zip(*parts, strict=True)
     per_row = sum(leaf.nnz / leaf.shape[0] for leaf in leaves if sparse.issparse(leaf))
-    return (
-        _OnSparseRows(loss, widths, per_row),
-        jax.tree.unflatten(structure, dense),
-        (entries, *args),
-    )
+    return _OnSparseRows(loss, widths, per_row), structure.unflatten(dense), (entries, *args)
 
 
 def without_entries(loss: Callable[..., Any], penalty: Callable[..., Any]) -> Callable[..., Any]:

@@ -18,7 +18,7 @@ from scipy import sparse
 
 from sls_jax._core import trees
 from sls_jax._core.types import PyTree
-from sls_jax._objective import data_checks, sparse_rows
+from sls_jax._objective import data_checks, placement, sparse_rows
 from sls_jax._objective.chunks import MAX_SAMPLE, Chunking, rounded_down
 from sls_jax._objective.data_checks import Rounding, checked_rows, device_dtype, name_of
 from sls_jax._objective.sources import Arrays, HostArrays, HostTable, ShuffledCopy, Source
@@ -116,11 +116,9 @@ def load(data: PyTree, seed: Any, chunking: Chunking) -> ShuffledCopy:
         copy = _shuffle_on_host(jax.tree.map(np.asanyarray, data), seed, chunking)
         return ShuffledCopy(jax.device_put(copy), seed, chunking)
     check_on_host(data)
-    source, suspects = _load_on_device(data, seed, chunking)
-    for (name, leaf), (row, entries) in zip(named(data), jax.device_get(suspects), strict=True):
-        if row < length(data):
-            index = tuple(np.argwhere(~np.isfinite(entries))[0].tolist())
-            raise data_checks.bad_entry(name, leaf, (row, *index), entries[index])
+    source, is_finite = _load_on_device(data, seed, chunking)
+    if not is_finite:  # only then is the data gathered, to name the entry
+        check_on_host(placement.to_host(_floats(data)))
     return source
 
 
@@ -294,17 +292,11 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return raw[-raw.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
-@functools.partial(jax.jit, static_argnames="chunking")
-def _load_on_device(
-    data: PyTree, seed: jax.Array, chunking: Chunking
-) -> tuple[ShuffledCopy, list[Any]]:
-    def first_bad_row(leaf: jax.Array) -> tuple[Any, Any]:
-        """Its number, and what is not finite in it. Reductions gather no data on one device."""
-        if not trees.is_inexact(leaf):
-            return len(leaf), None
-        rows = jax.lax.broadcasted_iota(jnp.int32, leaf.shape, 0)
-        row = jnp.min(jnp.where(jnp.isfinite(leaf), len(leaf), rows), initial=len(leaf))
-        return row, jnp.sum(jnp.where(rows == row, leaf, 0), 0)
+def _floats(data: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf if trees.is_inexact(leaf) else None, data)
 
-    suspects = [first_bad_row(leaf) for leaf in jax.tree.leaves(data)]
-    return by_shard(data, seed, chunking).shuffled(), suspects
+
+@functools.partial(jax.jit, static_argnames="chunking")
+def _load_on_device(data: PyTree, seed: jax.Array, chunking: Chunking) -> tuple[ShuffledCopy, Any]:
+    finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(_floats(data))]
+    return by_shard(data, seed, chunking).shuffled(), jnp.array(finite).all()
