@@ -159,10 +159,12 @@ def in_float32(eqn: Any, operands: list[Any], floats: list[Any], dtype: Any) -> 
     return results if all(result.dtype == _FLOAT32 for result in results) else []
 
 
-def is_hashing(eqn: Any) -> bool:
-    """Whether it wants only its operands' bits, which are right even if they have wrapped."""
+def needs_high_bits(eqn: Any, operands: list[Any]) -> Any:
+    """Of its operands. A hash wants only the low ones, which are right even after wrapping."""
+    if eqn.primitive.name == "rem":
+        return operands[1] & (operands[1] - 1) != 0  # the divisor is no power of two
     is_bitwise = eqn.primitive.name in ("and", "xor", "shift_right_logical")
-    return is_bitwise or jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.unsignedinteger)
+    return not (is_bitwise or jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.unsignedinteger))
 
 
 def look_inside(eqn: Any, operands: list[Any], flagged: Callable[..., Any]) -> Any:

@@ -1,12 +1,12 @@
 """Measures whether the loss's arithmetic on integers wraps around, for any row of the data.
 
-Each operation on integers is done again in float32, which rounds but never wraps. An entry that
-the two disagree on is lost, and so is all that is computed from it. The loss wraps if it uses one.
+Arithmetic on its integer inputs is done again in float32, which rounds but never wraps. An entry
+that the two disagree on is lost, as is all that is computed from it. The loss wraps if it uses one.
+int64 cannot serve instead: JAX fails to compile some of its operations inside a 32-bit `jit`.
 """
 
 import functools
 import itertools
-import operator
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ from sls_jax._objective.tracing import Program
 
 class _Value(NamedTuple):
     array: Any
-    lost: Any = None  # which entries have wrapped, if any can have
+    lost: Any = None  # which entries have wrapped, if it is computed from integer inputs
 
 
 def checked_start(
@@ -37,13 +37,12 @@ def checked_start(
 ) -> PyTree:
     """`params`, unless `loss(params, row, *args)` wraps. A trace cannot raise, and gets NaN."""
     is_stream = isinstance(data, Stream)
-    rows = jax.eval_shape(lambda: _rows(data)) if is_stream else data
-    named = user_data.named(rows) + [("args", leaf) for leaf in jax.tree.leaves(args[:-1])]
+    named = user_data.named(jax.eval_shape(lambda: _rows(data)) if is_stream else data)
+    named += [("args", leaf) for leaf in jax.tree.leaves(args[:-1])]
     named += [("what it closes over", leaf) for leaf in args[-1].get("arrays", ())]
-    if not (names := dict.fromkeys(name for name, leaf in named if _can_wrap(leaf))):
+    if not any(followed := tuple(_can_wrap(leaf) for _, leaf in named)):
         return params
-    columns = tuple(map(_can_wrap, jax.tree.leaves(rows)))
-    program = programs.compiled(_wraps, (loss, columns), data.sample if is_stream else None)
+    program = programs.compiled(_wraps, (loss, followed), data.sample if is_stream else None)
     wraps = functools.partial(program, params, args)
     if trees.is_traced((params, data, args)) or jax.sharding.get_abstract_mesh().manual_axes:
         wrapped = wraps(data) if axis_name is None else lax.psum(1 * wraps(data), axis_name)
@@ -51,6 +50,7 @@ def checked_start(
     with jax.core.eval_context():
         if not any(map(wraps, [data] if is_stream else user_data.in_equal_blocks(data))):
             return params
+    names = dict.fromkeys(name for name, _ in itertools.compress(named, followed))
     raise OverflowError(
         f"The loss computes with the integers in {' and '.join(names)}, and a result wraps around "
         "in its dtype. Convert them with .astype(float), or use int64 with jax_enable_x64. "
@@ -71,51 +71,53 @@ def _rows(data: PyTree) -> PyTree:
 
 
 def _wraps(static: Any, params: PyTree, args: tuple[Any, ...], data: PyTree) -> jax.Array:
-    loss, columns = static
+    loss, followed = static
 
     def of_row(params: PyTree, row: PyTree, args: tuple[Any, ...]) -> jax.Array:
-        jaxpr = jax.make_jaxpr(lambda row: loss(params, row, *args))(row)
-        return _flagged(jaxpr, jax.tree.leaves(row), columns)[1]
+        jaxpr = jax.make_jaxpr(functools.partial(loss, params))(row, *args)
+        return _flagged(jaxpr, jax.tree.leaves((row, args)), followed)[1]
 
     check = of_row if loss.mesh is None else placement.with_explicit_axes(of_row, loss.mesh)
     return jax.vmap(check, (None, 0, None))(*lax.stop_gradient((params, _rows(data), args))).any()
 
 
 def _flagged(jaxpr: Any, inputs: list[Any], followed: Sequence[bool] = ()) -> tuple[list[Any], Any]:
-    """Its outputs, and whether it wraps. Unsigned integers count only if they are `followed`."""
-    flags = [jnp.bool_(False)]
+    """Its outputs, and whether it wraps. It follows the marked inputs, or else all signed ones."""
+    flags = []
 
-    def use(values: list[_Value]) -> None:
-        flags.extend(value.lost.any() for value in values if value.lost is not None)
+    def use(values: list[_Value], wholly: Any = True) -> None:
+        flags.extend((value.lost & wholly).any() for value in values if value.lost is not None)
 
     def apply(eqn: Any, operands: list[_Value]) -> list[_Value]:
-        if not eqn.outvars:  # it only prints
-            return []
         arrays = [operand.array for operand in operands]
-        results = jaxprs.bind(eqn, arrays)
-        if (lost := _lost(eqn, operands, results)) is not None:
+        results = jaxprs.bind(eqn, arrays) if eqn.outvars else []  # or it only prints
+        if not results or all(operand.lost is None for operand in operands):
+            return list(map(_Value, results))
+        if lost := _lost(eqn, operands, results):
             return list(map(_Value, results, lost))
-        if not jaxprs.is_hashing(eqn):
-            use(operands)
+        use(operands, jaxprs.needs_high_bits(eqn, arrays))
         flags.append(jaxprs.look_inside(eqn, arrays, _flagged))
-        return list(map(_Value, results))
+        return [_whole(result, _is_signed(result)) for result in results]
 
-    given = [
-        _Value(array, jnp.zeros_like(array, bool) if follow else None)
-        for array, follow in itertools.zip_longest(inputs, followed)
-    ]
-    outputs = jaxprs.evaluate(jaxpr, given, lambda value, _: _Value(value), apply)
-    use(outputs)
-    return [output.array for output in outputs], functools.reduce(operator.or_, flags)
+    given = itertools.zip_longest(inputs, followed or map(_is_signed, inputs))
+    values = list(itertools.starmap(_whole, given))
+    use(outputs := jaxprs.evaluate(jaxpr, values, lambda value, _: _Value(value), apply))
+    return [output.array for output in outputs], jnp.array(flags).any()
 
 
-def _lost(eqn: Any, operands: list[_Value], results: list[Any]) -> list[Any] | None:
-    """For each result. None if the operation is not arithmetic that floats can do too."""
+def _whole(array: Any, is_followed: bool) -> _Value:
+    return _Value(array, jnp.zeros_like(array, bool) if is_followed else None)
+
+
+def _is_signed(array: Any) -> bool:
+    return jnp.issubdtype(jax.typeof(array).dtype, jnp.signedinteger)
+
+
+def _lost(eqn: Any, operands: list[_Value], results: list[Any]) -> list[Any]:
+    """For each result. Empty if the operation is not arithmetic that floats can do too."""
     dtype = results[0].dtype
-    alike = [value for value in operands if jax.typeof(value.array).dtype == dtype]
-    is_followed = any(value.lost is not None for value in alike)
-    if not (is_followed or (alike and jnp.issubdtype(dtype, jnp.signedinteger))):
-        return None
+    if all(lost is None or jax.typeof(array).dtype != dtype for array, lost in operands):
+        return []
 
     def as_float(value: _Value) -> Any:
         if jax.typeof(value.array).dtype != dtype:
@@ -127,4 +129,4 @@ def _lost(eqn: Any, operands: list[_Value], results: list[Any]) -> list[Any] | N
     floats = jaxprs.in_float32(eqn, arrays, list(map(as_float, operands)), dtype)
     half = 2.0 ** (8 * dtype.itemsize - 1)  # wrapping moves a number by twice this, or more
     pairs = zip(floats, results, strict=False)
-    return [~(abs(true - found.astype(np.float32)) < half) for true, found in pairs] or None
+    return [~(abs(true - found.astype(np.float32)) < half) for true, found in pairs]
