@@ -37,11 +37,9 @@ def as_array(name: str, leaf: Any, first_row: int = 0) -> Any:
     """A JAX array, a NumPy array of numbers, or a CSR matrix. Only the last is checked in full."""
     if sparse.issparse(leaf):
         return _as_csr(name, leaf, first_row)
-    labels = getattr(leaf, "column_names" if _is_arrow(leaf) else "columns", None)
-    labels = None if labels is None else list(labels)
-    if not isinstance(leaf, np.ndarray | jax.Array):
-        _refuse_text_and_dates(name, leaf, labels)
-    if labels and _mixes_flags_and_numbers(leaf):
+    labels, dtypes = _columns(leaf)
+    _refuse_text_and_dates(name, dtypes, labels)
+    if labels and {"b"} < {getattr(dtype, "kind", "O") for dtype in dtypes} <= set("biuf"):
         leaf = leaf.to_numpy(float, na_value=np.nan)  # or pandas would box every entry
     array: Any = leaf if isinstance(leaf, jax.Array | np.memmap | Table) else np.asarray(leaf)
     if array.ndim == 0:
@@ -62,7 +60,7 @@ def as_array(name: str, leaf: Any, first_row: int = 0) -> Any:
             f"{name} has a masked entry in {place}. Drop that row, or fill it in with "
             ".filled(value). If the loss should ignore the entry, pass the mask as another array."
         )
-    _refuse_text_and_dates(name, array, None)
+    _refuse_text_and_dates(name, [array.dtype], None)
     if array.dtype.kind == "O":
         array = _as_numbers(name, array, labels, first_row)
     if labels is not None:
@@ -79,11 +77,11 @@ def checked_rows(name: str, leaf: Any, rows: slice, dtype: Any, first_row: int =
     good = np.isfinite(cast) if trees.is_inexact(given) else cast == given
     if not good.all():
         index = _first(~good)
-        raise bad_entry(name, leaf, index, given[index], first_row + (rows.start or 0))
+        raise _bad_entry(name, leaf, index, given[index], first_row + (rows.start or 0))
     return cast
 
 
-def bad_entry(name: str, leaf: Any, index: Sequence[int], value: Any, first_row: int = 0) -> Any:
+def _bad_entry(name: str, leaf: Any, index: Sequence[int], value: Any, first_row: int = 0) -> Any:
     place = _place(index, getattr(leaf, "labels", None), first_row)
     if np.isfinite(value):
         return ValueError(
@@ -133,12 +131,17 @@ class Rounding:
             )
 
 
-def _refuse_text_and_dates(name: str, leaf: Any, labels: Sequence[Any] | None) -> None:
+def _columns(leaf: Any) -> tuple[list[Any] | None, Sequence[Any]]:
+    """Their labels, if it is a frame, and their dtypes, if it is not yet an array."""
+    if hasattr(type(leaf), "num_rows"):  # Arrow. A pandas frame has an attribute for each column
+        return leaf.column_names, leaf.schema.types
+    if hasattr(leaf, "columns"):
+        return list(leaf.columns), leaf.dtypes
+    return None, [] if trees.is_array(leaf) else [getattr(leaf, "dtype", getattr(leaf, "type", ""))]
+
+
+def _refuse_text_and_dates(name: str, dtypes: Sequence[Any], labels: Sequence[Any] | None) -> None:
     """By the dtype, since a frame turns a date into a number, and NumPy does so with "02139"."""
-    if _is_arrow(leaf):
-        dtypes = leaf.schema.types
-    else:
-        dtypes = leaf.dtypes if labels else [getattr(leaf, "dtype", getattr(leaf, "type", None))]
     for index, dtype in enumerate(dtypes):
         if getattr(dtype, "kind", "") in set("SUTmM") or _TEXT_OR_DATE.search(str(dtype)):
             raise TypeError(
@@ -147,30 +150,16 @@ def _refuse_text_and_dates(name: str, leaf: Any, labels: Sequence[Any] | None) -
             )
 
 
-def _is_arrow(leaf: Any) -> bool:
-    """By the class, since a pandas frame has an attribute for each of its columns."""
-    return hasattr(type(leaf), "num_rows")
-
-
-def _mixes_flags_and_numbers(frame: Any) -> bool:
-    kinds = {getattr(dtype, "kind", "O") for dtype in getattr(frame, "dtypes", ())}
-    return {"b"} < kinds <= set("biuf")
-
-
 def _as_numbers(name: str, objects: np.ndarray, labels: Any, first_row: int) -> np.ndarray:
-    kinds = set(map(type, objects.flat))
-    if not (wrong := {kind for kind in kinds if not _is_number(kind)}):
+    kinds = set(map(type, objects.flat)) - {type(None)}  # None becomes NaN, and is reported as that
+    numbers = {kind for kind in kinds if issubclass(kind, Number | np.bool_)} - {np.timedelta64}
+    if not (wrong := kinds - numbers):
         return objects.astype(float)
     index = next(i for i, entry in np.ndenumerate(objects) if type(entry) in wrong)
     raise TypeError(
         f"{name} is not all numbers: it has {objects[index]!r:.50} in "
         f"{_place(index, labels, first_row)}. {_ENCODE}"
     )
-
-
-def _is_number(kind: type) -> bool:
-    """None becomes NaN, and is reported as that."""
-    return issubclass(kind, Number | np.bool_ | None) and kind is not np.timedelta64
 
 
 def _as_csr(name: str, matrix: Any, first_row: int) -> Any:
@@ -183,7 +172,7 @@ def _as_csr(name: str, matrix: Any, first_row: int) -> Any:
     if not good.all():
         (entry,) = _first(~good)
         row = int(np.searchsorted(csr.indptr, entry, "right")) - 1
-        raise bad_entry(name, csr, (row, csr.indices[entry]), csr.data[entry], first_row)
+        raise _bad_entry(name, csr, (row, csr.indices[entry]), csr.data[entry], first_row)
     return csr
 
 

@@ -118,7 +118,8 @@ def load(data: PyTree, seed: Any, chunking: Chunking) -> ShuffledCopy:
     check_on_host(data)
     source, is_finite = _load_on_device(data, seed, chunking)
     if not is_finite:  # only then is the data gathered, to name the entry
-        check_on_host(placement.to_host(_floats(data)))
+        floats = jax.tree.map(lambda leaf: leaf if trees.is_inexact(leaf) else None, data)
+        check_on_host(placement.to_host(floats))
     return source
 
 
@@ -292,11 +293,6 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return raw[-raw.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
-def _floats(data: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf if trees.is_inexact(leaf) else None, data)
-
-
 @functools.partial(jax.jit, static_argnames="chunking")
 def _load_on_device(data: PyTree, seed: jax.Array, chunking: Chunking) -> tuple[ShuffledCopy, Any]:
-    finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(_floats(data))]
-    return by_shard(data, seed, chunking).shuffled(), jnp.array(finite).all()
+    return by_shard(data, seed, chunking).shuffled(), trees.all_finite(data)
