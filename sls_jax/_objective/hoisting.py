@@ -30,7 +30,8 @@ def split(jaxpr: Any, structure: Any) -> tuple[Hashable, Callable[..., PyTree], 
     """Its key, `run(*inputs, values)`, and the values: arrays, and a vector for each dtype."""
     outline, constants, steps, outputs = _numbered(jaxpr)
     exponents = {given[1] for eqn, given, _ in steps if jaxprs.is_power(eqn)}
-    fixed, places, held = {}, {}, collections.defaultdict(list)
+    held: dict[str, list[Any]] = collections.defaultdict(list)
+    fixed, places = {}, {}
     for number, value in constants.items():
         # XLA turns `x ** 2.0` into a product if it sees the 2.
         is_square = number in exponents and isinstance(value, np.ndarray) and np.all(value == 2)

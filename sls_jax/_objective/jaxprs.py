@@ -85,7 +85,7 @@ def hides_rules(jaxpr: Any) -> bool:
     """Whether its derivative runs code that may read variables. That of a softplus reads none."""
     ruled = (eqn.params for eqn in _equations(jaxpr) if eqn.primitive.name in _WITH_RULES)
     rules = (getattr(params.get("jvp_jaxpr_fun"), "debug_info", None) for params in ruled)
-    return not all(getattr(rule, "func_src_info", "").startswith(_SOFTPLUS_RULE) for rule in rules)
+    return any(_SOFTPLUS_RULE not in str(getattr(rule, "func_src_info", "")) for rule in rules)
 
 
 def is_power(eqn: Any) -> bool:

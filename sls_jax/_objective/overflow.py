@@ -83,7 +83,7 @@ def _wraps(static: Any, params: PyTree, args: tuple[Any, ...], data: PyTree) -> 
 
 def _flagged(jaxpr: Any, inputs: list[Any], followed: Sequence[bool] = ()) -> tuple[list[Any], Any]:
     """Its outputs, and whether it wraps. It follows the marked inputs, or else all signed ones."""
-    flags = []
+    flags: list[Any] = []
 
     def use(values: list[_Value], wholly: Any = True) -> None:
         flags.extend((value.lost & wholly).any() for value in values if value.lost is not None)

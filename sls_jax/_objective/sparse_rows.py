@@ -75,7 +75,8 @@ def without_matrices(
     parts = [_in_pieces(leaf) if sparse.issparse(leaf) else (leaf, None) for leaf in leaves]
     dense, entries = zip(*parts, strict=True)
     per_row = sum(leaf.nnz / leaf.shape[0] for leaf in leaves if sparse.issparse(leaf))
-    return _OnSparseRows(loss, widths, per_row), structure.unflatten(dense), (entries, *args)
+    data = jax.tree.unflatten(structure, dense)
+    return _OnSparseRows(loss, widths, per_row), data, (entries, *args)
 
 
 def without_entries(loss: Callable[..., Any], penalty: Callable[..., Any]) -> Callable[..., Any]:

@@ -357,6 +357,16 @@ def test_a_differential_equation_is_the_same_program_again():
     assert programs[0] is programs[1]
 
 
+def test_constants_of_every_dtype_keep_it():
+    def loss(w):
+        slopes = jax.grad(lambda w, n: jnp.sum(w * n), (0, 1), allow_int=True)(w, jnp.arange(3))
+        halves = 0.3 * w.astype(jnp.bfloat16) + 2
+        return jnp.sum(slopes[0] * halves * abs(1j + w) * (w > 1) * np.uint8(200))
+
+    program, values, _ = hoisted(loss, W)
+    assert jax.jit(program)(W, values) == pytest.approx(jax.jit(loss)(W))
+
+
 def test_closed_over_tracers_become_values():
     def outer(number):
         program, values, _ = hoisted(scanned(Knobs(number)), W)
