@@ -4,9 +4,9 @@ import dataclasses
 import math
 
 import numpy as np
+from sls_jax.methods._auto.pool import changed
 
 from sls_jax.methods import Auto
-from sls_jax.methods._auto.pool import changed
 
 
 class WithoutDelta(Auto):

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from sls_jax._core import transition
 from sls_jax._core.backend import cond, namespace, once, select, while_loop
 from sls_jax._core.result import Status
 from sls_jax._fit import dense, krylov, newton, probes

@@ -6,7 +6,7 @@ Nocedal and Wright, Numerical Optimization (2nd edition), sections 4.3 and 4.5. 
 - The region is a box in the eigenvectors' coordinates, which gives λ with no iteration.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np

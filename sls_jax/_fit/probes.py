@@ -69,7 +69,7 @@ def planned(problem: Problem, end: Descent, tol: Any) -> Probes:
     beyond = _beyond_newtons_step(model, xp.where(flat, 0, slopes), round_off)
     alone, together = _idle_travel(model, point.x, end.origin, tolerance.size)
     onwards = xp.where(alone != 0, alone, together)
-    back = onwards / CLEAR**2 - onwards  # or its rounding could be all that is left of x
+    back = onwards / CLEAR - onwards  # near zero, a loss that ignores scale magnifies any error
     reach, extent = newton.reach(point.value, slopes), norm(model.separate(point.x))
     kick = flat * (_KICK * arbitrary(slopes, 0))
     kicks = [_kicked(model, point.x, active, sign, reach * kick) for sign in (1, -1)]

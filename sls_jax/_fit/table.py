@@ -8,9 +8,10 @@ import functools
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from sls_jax._core.backend import cond, namespace, norm, select
-from sls_jax._fit import approach, finish, hessian, sketch
+from sls_jax._fit import approach, finish, fresh_test, hessian, sketch
 from sls_jax._fit.approach import PATIENCE, Approach, Options
 from sls_jax._fit.finish import Finish
 from sls_jax._fit.moves import Iterate, Move
@@ -49,6 +50,19 @@ def problem_of(objective: Objective, options: Options) -> Problem:
 
     products = functools.partial(hessian.of_sample, objective, every)
     return Problem(evaluate, products, objective.constraints, sum(objective.layout.sizes))
+
+
+def compile_programs(objective: Objective, now: Iterate, room: jax.Array, options: Options) -> None:
+    """On the host, call the programs that the run is likely to need, on no examples."""
+    x, none, size = now.x, Sample(0, 0), len(now.x)
+    sketch.sweep(objective, x, none, options.shape.rows)
+    if room // objective.size > now.memory.finish.model_passes:
+        rows = namespace(x).zeros((size if size <= finish.FEW else 1, size), x.dtype)
+        hessian.of_sample(objective, none, x, rows)
+    sampled = now.memory.approach.sampling.wanted < objective.max_chunks
+    if sampled and not goes_alone(objective, room):
+        limits, numbers = np.zeros(3, np.int32), np.ones(4, x.dtype)
+        objective.call(fresh_test.paired_change, np.stack([x, x]), limits, numbers)
 
 
 def move(

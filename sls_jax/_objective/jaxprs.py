@@ -10,7 +10,6 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal
 
-from sls_jax._core import trees
 from sls_jax._objective import sparse_products
 
 _WITH_RULES = "custom_jvp_call", "custom_vjp_call"
@@ -90,21 +89,6 @@ def hides_rules(jaxpr: Any) -> bool:
 
 def is_power(eqn: Any) -> bool:
     return eqn.primitive.name == "pow"
-
-
-def random_widths(jaxpr: Any) -> list[int]:
-    """The bits in each random number that it draws."""
-    draws = (eqn for eqn in _equations(jaxpr) if eqn.primitive.name == "random_bits")
-    return [eqn.params["bit_width"] for eqn in draws]
-
-
-def float_casts(jaxpr: Any) -> Iterator[Any]:
-    """The dtypes that it converts floating-point arrays to."""
-    for eqn in _equations(jaxpr):
-        if eqn.primitive.name == "convert_element_type":
-            given, made = eqn.invars[0].aval, eqn.outvars[0].aval
-            if trees.is_inexact(given) and trees.is_inexact(made) and not given.weak_type:
-                yield made.dtype
 
 
 def steps_from(jaxpr: Any, varying: Sequence[bool], times: int = 1) -> list[tuple[Any, ...]]:

@@ -50,7 +50,7 @@ class HostDriver:
         tried: Any = False
         with np.errstate(all="ignore"):
             if trials == 0:
-                self.plan.method._compile(self.objective, now.iterate)
+                self.plan.method._compile(self.objective, now.iterate, run.limits.room(now))
             while trials and not (tried or now.done):
                 now, tried = self.plan.move(self.objective, now, run.limits)
         if not tried:

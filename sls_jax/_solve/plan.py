@@ -34,6 +34,12 @@ class Limits(NamedTuple):
     tol: Any
     budget: Any  # evaluations, as in `Progress.spent`
 
+    def room(self, now: Progress) -> jax.Array:
+        """The evaluations that are left, or as many as int32 holds."""
+        xp, unit = namespace(now.iterate.x), now.unit
+        units, remainder = self.budget - now.spent
+        return xp.where(units < _MAX_INT // unit, units * unit + remainder, _MAX_INT - unit)
+
 
 class Inputs(NamedTuple):
     """The arrays of a problem. New values of them compile nothing."""
@@ -163,9 +169,7 @@ class Plan:
         self, objective: Objective, now: Progress, limits: Limits, make: Any = None
     ) -> tuple[Progress, jax.Array]:
         """Also says whether the move was a trial. `make` stands in for the method's `_move`."""
-        xp, unit, key = namespace(now.iterate.x), now.unit, None
-        units, remainder = limits.budget - now.spent
-        room = xp.where(units < _MAX_INT // unit, units * unit + remainder, _MAX_INT - unit)
+        xp, unit, key, room = namespace(now.iterate.x), now.unit, None, limits.room(now)
         if not objective.on_host:
             # A stream's fixed order uses the complement of the seed, so these keys stay apart.
             key = as_key(now.seed + jnp.stack([now.moves, 1]).astype(jnp.uint32))

@@ -67,6 +67,9 @@ class Auto(Method):
         chunks = next_size(objective, (gradient_size - 1) // objective.examples(1))
         return core._replace(memory=table.start(core.x, chunks, self._options(objective)).memory)
 
+    def _compile(self, objective: Objective, now: Iterate, room: Any) -> None:
+        table.compile_programs(objective, now, room, self._options(objective))
+
     def _findings(self, memory: table.Memory) -> Findings:
         return memory.finish.findings
 

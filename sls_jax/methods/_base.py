@@ -33,8 +33,8 @@ class Method(abc.ABC):
         """A stored iterate with new memory, in place of one that has another layout."""
         return core._replace(memory=self._start(objective, core.x).memory)
 
-    def _compile(self, objective: Objective, now: Iterate) -> None:  # noqa: B027
-        """On the host, call each of the method's programs on no examples."""
+    def _compile(self, objective: Objective, now: Iterate, room: Any) -> None:  # noqa: B027
+        """On the host, call the programs that the run is likely to need, on no examples."""
 
     def _findings(self, memory: Any) -> Findings | None:
         return None
