@@ -12,6 +12,7 @@ import numpy as np
 import sls_jax as sls
 
 TARGET = 1e-4
+GAP = 1e-5  # at which a peer is stopped, when ours runs to "converged"
 KEYS = (0, 1, 2)
 
 # f*, in float64.

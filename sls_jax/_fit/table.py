@@ -18,7 +18,7 @@ from sls_jax._fit.moves import Iterate, Move
 from sls_jax._fit.problem import Point, Problem
 from sls_jax._objective.mean_loss import Objective, Sample
 
-_CHEAP_WORK = 2**23  # numbers in a Hessian that takes no longer than a few trials of the approach
+_CHEAP_WORK = 2**25  # numbers in a Hessian that takes no longer than a few trials of the approach
 NEWTON_STEPS = 100  # that the budget must hold, for Newton's method to go alone
 
 

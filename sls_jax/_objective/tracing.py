@@ -37,6 +37,7 @@ class Program:
     key: Hashable
     run: Callable[..., Any]
     mesh: Any  # with Explicit axes, if the function closes over an array on one
+    hoisted: bool  # False if it calls the function itself, which closes over traced values
 
     def __call__(self, *arguments: Any) -> Any:
         return self.run(*arguments)
@@ -59,7 +60,7 @@ def hoisted(function: Callable[..., Any], *inputs: PyTree, has_gradient: bool = 
     Inputs may be arrays, tracers or `ShapeDtypeStruct`s. With `has_gradient`, the result is a
     scalar that will be differentiated in the first input.
     """
-    context = _new_context()
+    context, is_hoisted = _new_context(), True
     jaxpr, structure, mesh = _on_its_mesh(function, inputs, context)
     if mesh is None and not jax.sharding.get_abstract_mesh().manual_axes:
         key, run, values = hoisting.split(jaxpr, structure)
@@ -75,9 +76,10 @@ def hoisted(function: Callable[..., Any], *inputs: PyTree, has_gradient: bool = 
             gradient, _ = _trace(jax.value_and_grad(function), inputs, context)
             values = _without_derivative({"arrays": _consts(gradient, jax.core.Tracer)})
             key, run, mesh = None, lambda *arguments: function(*arguments[:-1]), None
+            is_hoisted = False
         key = key, hoisting.key(gradient)
     key = key, structure, jax.tree.structure(inputs)
-    program = _programs.setdefault(key, Program(key, run, mesh))
+    program = _programs.setdefault(key, Program(key, run, mesh, is_hoisted))
     program.run = run  # the rules of an earlier trace may read variables that have changed since
     return Traced(program, values, jaxpr)
 

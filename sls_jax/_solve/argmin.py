@@ -25,6 +25,7 @@ from sls_jax._objective.terms import Terms
 from sls_jax._objective.user_data import prepared
 from sls_jax._objective.weights import Weighted, attached
 from sls_jax._solve import implicit
+from sls_jax._solve.batches import in_batches
 from sls_jax._solve.plan import check_limits, seed_of
 from sls_jax._solve.solver import solver
 
@@ -210,5 +211,8 @@ def _fit(problem: _Problem, params: PyTree, inputs: _Inputs, seed: jax.Array) ->
             return problem.by_newton(x, inputs)
         return problem.by_default_method(x, inputs, seed)
 
-    found = implicit.differentiable(solve, problem.mean, problem.work(inputs))(x, inputs, seed)
+    work, terms = problem.work(inputs), problem.terms
+    if terms.loss.hoisted and (terms.penalty is None or terms.penalty.hoisted):
+        solve = in_batches(solve, (len(x) + 1) * work + 16 * len(x) ** 2)
+    found = implicit.differentiable(solve, problem.mean, work)(x, inputs, seed)
     return Fit(problem.layout.unflatten(found.x), found.value, found.success, found.passes)
