@@ -45,6 +45,14 @@ class Finish(NamedTuple):
             findings=Findings.none(point.x),
         )
 
+    @classmethod
+    def at(cls, problem: Problem, x: jax.Array) -> "Finish":
+        """For Newton's method alone, with dense models. It takes one pass."""
+        start = cls.start(problem.at(x), dense=True)
+        finite = namespace(x).isfinite(start.best.value)
+        descent = start.descent._replace(passes=start.descent.passes + 1)
+        return start._replace(descent=descent, status=Status.first((Status.NOT_FINITE, ~finite)))
+
     def restarted(self, point: Point, decrease: jax.Array) -> "Finish":
         xp = namespace(point.x)
         return self._replace(

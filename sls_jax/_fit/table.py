@@ -19,7 +19,7 @@ from sls_jax._fit.problem import Point, Problem
 from sls_jax._objective.mean_loss import Objective, Sample
 
 _CHEAP_WORK = 2**25  # numbers in a Hessian that takes no longer than a few trials of the approach
-NEWTON_STEPS = 100  # that the budget must hold, for Newton's method to go alone
+_STEPS = 100  # of Newton's, which few fits outlast
 
 
 class Memory(NamedTuple):
@@ -35,10 +35,15 @@ def start(x: jax.Array, chunks: jax.Array, options: Options) -> Iterate:
     return first._replace(memory=Memory(first.memory, Finish.start(nowhere), no, no))
 
 
+def alone_passes(size: int) -> int:
+    """The budget that Newton's method needs, to go alone."""
+    return _STEPS * (size + 5)
+
+
 def goes_alone(objective: Objective, room: jax.Array) -> jax.Array:
     size, work = objective.layout.size, objective.work * objective.max_chunks
     cheap = size <= finish.FEW and size * work <= _CHEAP_WORK
-    return cheap & (room // objective.size >= NEWTON_STEPS * (size + 1))
+    return cheap & (room // objective.size >= alone_passes(size))
 
 
 def problem_of(objective: Objective, options: Options) -> Problem:

@@ -11,10 +11,12 @@ import numpy as np
 from scipy import sparse
 
 from sls_jax._core.result import Result
+from sls_jax._linear import gram
 from sls_jax._linear.features import without_empty_columns
 from sls_jax._objective import precision
 from sls_jax._objective.sparse_rows import standard_size
 from sls_jax._solve import minimize
+from sls_jax._solve.plan import check_limits
 
 ScoreLoss = Callable[[jax.Array, jax.Array], jax.Array]
 
@@ -63,9 +65,13 @@ def fit(
     model = _Model(functools.partial(_scalar, loss), x, y, weights, centre, fit_intercept, l1, l2)
     if tol and not precision.has_float64():
         tol = max(tol, float(np.finfo(np.float32).eps))
+    is_default = options.get("method", "auto") == "auto" and options.get("max_passes") is None
+    small = is_default and precision.has_float64() and gram.suits(len(y), w.size + intercept.size)
 
     with precision.float64(precision.has_float64()):
-        result = model.by_minimize(*start, tol=tol, **options)
+        result = model.by_newton(*start, tol) if small else None
+        if result is None or not result.success:  # minimize tries harder, and names the cause
+            result = model.by_minimize(*start, tol=tol, **options)
     w, b = result.params
     coefficients[:] = 0
     coefficients[used] = w
@@ -86,6 +92,21 @@ class _Model:
     has_intercept: bool
     l1: np.ndarray
     l2: np.ndarray
+
+    def by_newton(self, w: np.ndarray, b: np.ndarray, tol: float | None) -> Result:
+        check_limits(None, None, tol)
+        kept = slice(None) if self.weights.all() else self.weights > 0
+        shares, extra = self.weights[kept] / self.weights.sum(), int(self.has_intercept)
+        x = np.ones((len(shares), len(w) + extra), order="F")
+        rows = self.x.toarray() if sparse.issparse(self.x) else self.x
+        np.subtract(rows[kept], self.centre, out=x[:, : len(w)])
+        pairs = (w, b), (self.l2, 0 * b), (self.l1, 0 * b)
+        start, l2, l1 = (np.concatenate([of_w, np.array([of_b])[:extra]]) for of_w, of_b in pairs)
+        tol = float(np.finfo(float).eps) if tol is None else tol
+        problem = gram.problem_of(self.loss, x, self.y[kept], shares, l2, l1)
+        result = gram.fit(problem, start.ravel(), tol, len(x))
+        found = result.params.reshape(start.shape)
+        return dataclasses.replace(result, params=(found[: len(w)], extra * found[-1]))
 
     def by_minimize(self, w: np.ndarray, b: np.ndarray, **options: Any) -> Result:
         x, width, centre = self.x, len(w), None

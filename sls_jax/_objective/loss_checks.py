@@ -14,12 +14,13 @@ from sls_jax._objective import jaxprs, tracing
 Loss = Callable[..., jax.Array]
 
 _CHUNK_BYTES = 2**28
+_MADE, _STEP = 16, 1024
 
 
 class Cost(NamedTuple):
     rows: int  # the examples that fit in a chunk's memory
     work: int  # roughly, the numbers that one example reads or makes
-    shared: int  # and those that depend on the parameters alone
+    shared: int  # the work that depends on the parameters alone, and is done once for a chunk
 
 
 def traced(loss: Loss, params: PyTree, example: PyTree, args: tuple[Any, ...]) -> tracing.Traced:
@@ -56,13 +57,21 @@ def cost(jaxpr: Any, params: PyTree, example: PyTree) -> Cost:
     first, leaves = len(jax.tree.leaves(params)), jax.tree.leaves(example)
     varying = [0 <= index - first < len(leaves) for index in range(len(jaxprs.input_types(jaxpr)))]
     made, work = _bytes(leaves), 0
-    for times, kept, read in jaxprs.steps_from(jaxpr, varying):
+    by_example = jaxprs.steps_from(jaxpr, varying)
+    for times, kept, read in by_example:
         made += times * _bytes(kept)
         work += times * sum(map(_entries, [*kept, *read]))
     either = [index < first or varies for index, varies in enumerate(varying)]
-    steps = jaxprs.steps_from(jaxpr, either)
-    whole = sum(times * sum(map(_entries, [*kept, *read])) for times, kept, read in steps)
-    return Cost(max(2, _CHUNK_BYTES // (made + 1)), work, max(whole - work, 0))
+    with_params = _block_work(jaxprs.steps_from(jaxpr, either))
+    return Cost(max(2, _CHUNK_BYTES // (made + 1)), work, max(with_params - _block_work(by_example), 0))
+
+
+def _block_work(steps: list[tuple[Any, ...]]) -> int:
+    """In numbers that a matrix product reads. One that is made costs more, and so does a step."""
+    return sum(
+        times * (_STEP + _MADE * sum(map(_entries, kept)) + sum(map(_entries, read)))
+        for times, kept, read in steps
+    )
 
 
 def _entries(array: Any) -> int:

@@ -146,7 +146,7 @@ class _Problem:
     def suits_newton(self, rows: int) -> bool:
         """Whether Newton's method goes alone. That spares compiling all of the approach."""
         size, work = self.layout.size, self.cost.shared + rows * self.cost.work
-        affordable = (self.max_passes or math.inf) >= table.NEWTON_STEPS * (size + 1)
+        affordable = (self.max_passes or math.inf) >= table.alone_passes(size)
         cheap = affordable and size <= MAX_DENSE and size * (work + size**2) <= _DENSE_WORK
         return rows <= self.cost.rows and (size <= finish.FEW or cheap)
 
@@ -164,13 +164,10 @@ class _Problem:
         mean = functools.partial(self.mean, inputs=inputs)
         products = functools.partial(hessian.of_function, mean, self.work(inputs))
         problem = Problem(evaluate, products, inputs.constraints, len(x))
-        room = 2 * table.NEWTON_STEPS * (len(x) + 1) if self.max_passes is None else self.max_passes
+        room = table.alone_passes(len(x)) if self.max_passes is None else self.max_passes
         tol = jnp.asarray(jnp.finfo(x.dtype).eps if self.tol is None else self.tol, x.dtype)
-        first = problem.at(x)
-        status = Status.first((Status.NOT_FINITE, ~jnp.isfinite(first.value)))
-        start = Finish.start(first, dense=True)._replace(status=status)
-        end = finish.run(problem, start, tol, int(min(room, 2**30)) - 1)
-        passes = 1 + end.descent.passes.astype(x.dtype)
+        end = finish.run(problem, Finish.at(problem, x), tol, int(min(room, 2**30)))
+        passes = end.descent.passes.astype(x.dtype)
         success = end.status == Status.CONVERGED.code
         return implicit.Solution(
             end.best.x, end.best.value, success, passes, end.descent.model.scale
