@@ -1,4 +1,9 @@
-"""The quadratic model inside a box: its minimum, and its negative curvature."""
+"""The quadratic model inside a box: its minimum, and its negative curvature.
+
+Nocedal and Wright, Numerical Optimization (2nd edition): the active-set method of section 16.5,
+and the gradient projection of section 16.7. The active set only grows here, for the next step of
+the fit frees entries again.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,7 +14,7 @@ import numpy as np
 from sls_jax._core.backend import indices, namespace, norm, select, while_loop, with_row
 from sls_jax._objective.constraints import ActiveSet
 
-_ITERATIONS = 64
+_ITERATIONS = 64  # of gradient projection and of power iteration, which need only be rough
 
 
 class Box(NamedTuple):
@@ -19,10 +24,10 @@ class Box(NamedTuple):
     upper: jax.Array
 
     @classmethod
-    def around(cls, x: jax.Array, face: ActiveSet) -> "Box":
+    def around(cls, x: jax.Array, active: ActiveSet) -> "Box":
         # Twice the rounding, so that x + step cannot fall just short of an edge.
         margin = 1 + 2 * np.finfo(x.dtype).eps
-        return cls((face.lower - x) * margin, (face.upper - x) * margin)
+        return cls((active.lower - x) * margin, (active.upper - x) * margin)
 
 
 class _Path(NamedTuple):
@@ -68,7 +73,7 @@ def active_set_step(step: jax.Array, root: jax.Array, box: Box) -> jax.Array:
 def projected_gradients(
     times: Callable[[jax.Array], jax.Array],
     gradient: jax.Array,
-    units: jax.Array,
+    root_diagonal: jax.Array,
     aim: jax.Array,
     box: Box,
 ) -> jax.Array:
@@ -77,13 +82,17 @@ def projected_gradients(
 
     def iterated(carry: tuple[Any, Any, Any, Any]) -> tuple[Any, Any, Any, Any]:
         left, step, slope, aim = carry
-        image = times(move := aim - step)
-        curvature = move @ image
+        move = aim - step
+        product = times(move)
+        curvature = move @ product
         share = xp.where(curvature > 0, xp.clip(-slope @ move / curvature, 0, 1), 0)
-        step, slope = select(share == 1, aim, step + share * move), slope + share * image
-        long, short = (units * move) @ (units * move), (image / units) @ (image / units)
+        step, slope = select(share == 1, aim, step + share * move), slope + share * product
+        long, short = (
+            (root_diagonal * move) @ (root_diagonal * move),
+            (product / root_diagonal) @ (product / root_diagonal),
+        )
         length = xp.where(left % 2 == 1, long / curvature, curvature / short)
-        aim = xp.clip(step - length * (slope / units) / units, *box)
+        aim = xp.clip(step - length * (slope / root_diagonal) / root_diagonal, *box)
         return (left - 1) * (share > 0), step, slope, aim
 
     start = xp.int32(_ITERATIONS), 0 * aim, gradient, xp.clip(aim, *box)

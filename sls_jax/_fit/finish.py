@@ -21,6 +21,7 @@ from sls_jax._objective.constraints import ActiveSet
 
 FEW = 24  # parameters up to which the whole Hessian costs no more than a Krylov model
 _FIRST_PRODUCTS = 128  # for a Krylov model. One that is cut short gets twice as many next time
+_DENSE_MODELS = 4  # that the budget must hold, to change to the matrix
 
 Precondition = Callable[[jax.Array], Preconditioning]  # among the free parameters
 
@@ -34,10 +35,10 @@ class Finish(NamedTuple):
     findings: Findings
 
     @classmethod
-    def start(cls, point: Point, dense: Any = False) -> "Finish":
+    def start(cls, point: Point, dense: bool = False) -> "Finish":
         xp, size = namespace(point.x), len(point.x)
         return cls(
-            descent=Descent.start(point, size if size <= MAX_DENSE or dense is True else 2),
+            descent=Descent.start(point, size if size <= MAX_DENSE or dense else 2),
             probes=Probes.none(point),
             probing=xp.bool_(False),
             dense=xp.bool_(dense | (size <= FEW)),
@@ -70,11 +71,11 @@ class Finish(NamedTuple):
         return fresh._replace(descent=fresh.descent._replace(origin=origin, near=near))
 
     def reopened(self) -> "Finish":
-        return self.restarted(self.probes.point, self.probes.decrease)
+        return self.restarted(self.probes.plan.point, self.probes.plan.decrease)
 
     @property
     def best(self) -> Point:
-        return select(self.probing, self.probes.point, self.descent.point)
+        return select(self.probing, self.probes.plan.point, self.descent.point)
 
     @property
     def running(self) -> jax.Array:
@@ -136,59 +137,57 @@ def _stepped(
     problem: Problem, now: Finish, tol: Any, room: Any, precondition: Precondition | None
 ) -> Finish:
     xp, size = namespace(now.dense), len(now.descent.point.x)
-    could_be_dense = len(now.descent.model.Q) == size
+    always_dense = precondition is None or size <= FEW
+    never_dense = len(now.descent.model.Q) != size
 
     def measure(x: jax.Array, active: ActiveSet, previous: Model, accuracy: Accuracy) -> Model:
         def whole() -> Model:
             return dense.measure(lambda rows: problem.products(x, rows), x, active.free, previous)
 
-        if precondition is None or size <= FEW:
-            return whole()
-
         def by_krylov() -> Model:
+            assert precondition is not None
             most = xp.minimum(room - 1, _FIRST_PRODUCTS + 2 * previous.products)
-            model = precondition(active.free)
-            return krylov.measure(problem, x, active, previous, model, accuracy, most)
+            preconditioning = precondition(active.free)
+            return krylov.measure(problem, x, active, previous, preconditioning, accuracy, most)
 
-        return cond(now.dense, whole, by_krylov) if could_be_dense else by_krylov()
+        if always_dense or never_dense:
+            return whole() if always_dense else by_krylov()
+        return cond(now.dense, whole, by_krylov)
 
-    descent = newton.step(problem, now.descent, tol, measure)
-    lower = descent.point.value < now.probes.point.value - now.probes.margin
-    probing = now.probing & ~lower
+    descent, plan = newton.step(problem, now.descent, tol, measure), now.probes.plan
+    probing = now.probing & ~(descent.point.value < plan.point.value - plan.margin)
     # A descent from a probe need only show that it leads no lower.
-    ended = (
-        probing
-        & (descent.gain <= now.probes.margin)
-        & (descent.model.eigenvalues >= -descent.flatness).all()
-    )
+    saddle = (descent.model.eigenvalues < -descent.flatness).any()
+    ended = probing & (descent.gain <= plan.margin) & ~saddle
     stage = xp.where(ended, newton.SETTLED, descent.stage)
     descent = descent._replace(stage=stage, near=descent.near & ~probing)
     after = now._replace(descent=descent, probing=probing)
-    if precondition is None or not could_be_dense:
-        return after
+    return after if always_dense or never_dense else _dense_if_needed(after, room)
 
-    # The matrix takes over once a Krylov model has cost as much in vain, or has led nowhere.
-    model, stalled = descent.model, descent.stage == newton.STALLED
-    in_vain = ~model.resolved & (model.products >= size)
-    in_vain |= descent.near & krylov.is_ill_conditioned(model, descent.point)
-    switch = ~now.dense & (in_vain | stalled) & ~probing & (room - model.products > 4 * size)
+
+def _dense_if_needed(now: Finish, room: Any) -> Finish:
+    """The matrix takes over once a Krylov model has cost as much in vain, or cannot be trusted."""
+    descent, model, size = now.descent, now.descent.model, len(now.descent.point.x)
+    needed = (~model.resolved & (model.products >= size)) | (descent.stage == newton.STALLED)
+    needed |= descent.near & krylov.is_ill_conditioned(model, descent.point)
+    switch = needed & ~now.dense & ~now.probing & (room - model.products > _DENSE_MODELS * size)
     anew = descent.restarted(descent.point, descent.decrease)
-    return after._replace(descent=select(switch, anew, descent), dense=now.dense | switch)
+    return now._replace(descent=select(switch, anew, descent), dense=now.dense | switch)
 
 
 def _probed(problem: Problem, now: Finish, tol: Any) -> Finish:
-    descent = now.descent
-    plan = once(~now.probing, lambda: probes.planned(problem, descent, tol), now.probes)
+    before = once(~now.probing, lambda: probes.planned(problem, now.descent, tol), now.probes)
+    plan = before.plan
 
     def tried() -> tuple[Probes, Descent, jax.Array]:
-        after, found, descend = probes.tried(problem, plan)
+        after, found, descend = probes.tried(problem, before)
         rise = found.value - plan.point.value
-        moved = select(descend, descent.restarted(found, plan.decrease - rise), descent)
-        return after, moved._replace(passes=descent.passes + 1), descend & (rise < -plan.margin)
+        descent = select(descend, now.descent.restarted(found, plan.decrease - rise), now.descent)
+        return after, descent._replace(passes=descent.passes + 1), descend & (rise < -plan.margin)
 
-    no = namespace(now.dense).bool_(False)
-    plan, descent, lower = once(plan.next < probes.DONE, tried, (plan, descent, no))
-    done = (plan.next == probes.DONE) & ~descent.descending
-    ended = probes.verdict(plan, descent.origin, problem.size)
-    status, findings = select(done, ended, (now.status, now.findings))
-    return Finish(descent, plan, ~lower, now.dense, status, findings)
+    untried = before, now.descent, namespace(now.dense).bool_(False)
+    after, descent, lower = once(before.next < probes.DONE, tried, untried)
+    done = (after.next == probes.DONE) & ~descent.descending
+    verdict = probes.verdict(after, descent.origin, problem.size)
+    status, findings = select(done, verdict, (now.status, now.findings))
+    return Finish(descent, after, ~lower, now.dense, status, findings)

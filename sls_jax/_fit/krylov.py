@@ -58,15 +58,16 @@ def measure(
         return xp.where(used, preconditioning.solve(vector / scale) / scale, 0)
 
     known = accuracy.near & previous.resolved & (active.free == previous.free).all()
+    b = used * arbitrary(x, 1)
     search = conjugate_gradients(
         lambda vector: H(vector) + SHIFT * vector,
-        used * arbitrary(x, 1),
+        b,
         M_inverse,
         lambda now: norm(now.r) <= _UNSEEN,
         xp.where(accuracy.near & ~known, most - LEAST_PRODUCTS, 0),
     )
-    image = search.r + used * arbitrary(x, 1)
-    v, Av = select(search.indefinite, (search.p, search.Ap), (search.x, image))
+    Ax = search.r + b
+    v, Av = select(search.indefinite, (search.p, search.Ap), (search.x, Ax))
     flattest = _rayleigh(v, Av - SHIFT * v)
     flattest = select(known, _rescaled(previous, scale), flattest)
     searched = known | (norm(search.r) <= _UNSEEN)

@@ -1,4 +1,7 @@
-"""The L-BFGS direction on flat vectors, from any initial matrix."""
+"""The L-BFGS direction on flat vectors, from any initial matrix.
+
+Nocedal and Wright, Numerical Optimization (2nd edition), Algorithm 7.4, in matrix form.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -68,13 +71,13 @@ class Pairs(NamedTuple):
         weights = solve_lower(overlaps, xp.eye(len(steps), dtype=root.dtype)).T @ steps
         return xp.concatenate([root - root @ changes.T @ weights, weights])
 
-    def corrections(self, images: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Y and A, where the pairs' update of B is B + YᵀY − AᵀA. `images` are B times `steps`."""
-        xp = namespace(images)
-        steps, changes, images = self._oldest_first(self.steps, self.changes, images)
+    def corrections(self, products: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Y and A, where the pairs' update of B is B + YᵀY − AᵀA. `products` are B·`steps`."""
+        xp = namespace(products)
+        steps, changes, products = self._oldest_first(self.steps, self.changes, products)
         overlaps, empty = xp.tril(steps @ changes.T, -1), xp.diag(~steps.any(1))
-        factor = cholesky(steps @ images.T + overlaps @ overlaps.T + empty)
-        return changes, solve_lower(factor, images + overlaps @ changes)
+        factor = cholesky(steps @ products.T + overlaps @ overlaps.T + empty)
+        return changes, solve_lower(factor, products + overlaps @ changes)
 
     def _oldest_first(self, *rings: jax.Array) -> list[jax.Array]:
         return [namespace(ring, self.added).roll(ring, -self.added, 0) for ring in rings]

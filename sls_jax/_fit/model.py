@@ -1,19 +1,11 @@
-"""The quadratic model of the loss, in eigenvectors of the Hessian, and its trust-region step.
-
-Nocedal and Wright, Numerical Optimization (2nd edition), sections 4.3 and 4.5. Departures:
-
-- An eigenvalue counts by its size, and a saddle is left by a separate move (their section 3.4).
-- The region is a box in the eigenvectors' coordinates, which gives λ with no iteration.
-"""
+"""The quadratic model of the loss, in eigenvectors of its Hessian under Jacobi scaling."""
 
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from sls_jax._core.backend import namespace, norm, once, select
-from sls_jax._fit import box
-from sls_jax._objective.constraints import ActiveSet
+from sls_jax._core.backend import namespace, norm
 
 CLEAR = 16  # times its round-off: a quantity that is certainly there
 _LENT = 10  # times the relative slope: the most curvature that a point beside a valley is lent
@@ -71,7 +63,7 @@ class Model(NamedTuple):
         return slopes @ (slopes / self.curvatures) / 2
 
     def lent(self, gradient: jax.Array, reach: jax.Array) -> jax.Array:
-        """The curvature that a point beside a curved valley may have, though the valley has none."""
+        """The curvature of a point beside a curved valley that the floor lacks, at most."""
         return _LENT * norm(self.scale * gradient) / reach
 
     def flatness(self, gradient: jax.Array, reach: jax.Array) -> jax.Array:
@@ -80,69 +72,3 @@ class Model(NamedTuple):
 
     def shift(self, coordinates: jax.Array) -> jax.Array:
         return self.free * self.scale * (coordinates @ self.Q)
-
-
-class Step(NamedTuple):
-    shift: jax.Array
-    length: jax.Array  # in the norm of the trust region
-    curving: jax.Array  # pᵀHp
-    leaves_saddle: jax.Array
-
-
-def trust_region_step(
-    model: Model,
-    slopes: jax.Array,
-    radius: jax.Array,
-    reach: jax.Array,
-    x: jax.Array,
-    active: ActiveSet,
-    constrained: bool,
-) -> Step:
-    """p(λ) = −(B + λI)⁻¹g, for the least λ that keeps every coordinate within the radius."""
-    xp = namespace(x)
-    damping = xp.maximum((abs(slopes) / radius - model.curvatures).max(), 0)
-    damped = model.curvatures + damping
-    p = -slopes / damped
-
-    lowest = xp.argmin(model.eigenvalues)
-    saddle = model.eigenvalues[lowest] < -model.flatness(active.gradient, reach)[lowest]
-    way_out = saddle * xp.where(slopes[lowest] > 0, -model.Q[lowest], model.Q[lowest])
-    scaled = model.free * (p @ model.Q)
-    if constrained:
-        scaled, way_out = _inside(model, scaled, damped, way_out, box.Box.around(x, active))
-    leaves_saddle = (way_out != 0).any()
-    stride = xp.minimum(radius, reach)
-    scaled = scaled + stride / 2 * way_out
-
-    # Rounding must not move a parameter that nothing pulls on.
-    rounded = model.zero_rows | (abs(scaled) <= CLEAR * np.finfo(x.dtype).eps * norm(scaled))
-    scaled = xp.where(rounded & (active.gradient == 0), 0, scaled)
-    # A few directions are not at right angles.
-    taken = xp.where(
-        model.dense,
-        model.Q @ scaled,
-        p + stride / 2 * leaves_saddle * (xp.arange(len(p)) == lowest),
-    )
-    length = xp.maximum(leaves_saddle * stride, abs(p).max())
-    return Step(model.scale * scaled, length, model.eigenvalues @ taken**2, leaves_saddle)
-
-
-def _inside(
-    model: Model, p: jax.Array, damped: jax.Array, way_out: jax.Array, edges: box.Box
-) -> tuple[jax.Array, jax.Array]:
-    """The step and the way out of a saddle, within the box. A few directions cannot mend them."""
-    xp = namespace(p)
-    edges = box.Box(edges.lower / model.scale, edges.upper / model.scale)
-    inwards = model.free * ((edges.lower == 0).astype(p.dtype) - (edges.upper == 0))
-    way_out = select((way_out @ inwards < 0), -way_out, way_out)
-
-    def along_the_edges() -> jax.Array:
-        hessian = model.Q.T * model.eigenvalues[None] @ model.Q
-        return box.lowest_inwards(hessian, model.free, inwards)
-
-    if len(model.Q) != len(p):
-        return p, way_out
-    root = model.free[None] * model.Q / xp.sqrt(damped)[:, None]
-    blocked = model.dense & (way_out * inwards < 0).any()
-    inside = once(model.dense, lambda: box.active_set_step(p, root, edges), p)
-    return inside, once(blocked, along_the_edges, way_out)

@@ -18,10 +18,11 @@ from sls_jax._core import transition
 from sls_jax._core.backend import namespace, norm, once, select, varying_as
 from sls_jax._core.transition import LinesearchState, Rule
 from sls_jax._fit.krylov import Accuracy
-from sls_jax._fit.model import CLEAR, Model, Step, trust_region_step
+from sls_jax._fit.model import CLEAR, Model
 from sls_jax._fit.problem import Point, Problem
 from sls_jax._fit.stall import StallCounter
 from sls_jax._fit.tolerance import Rounding, Tolerance
+from sls_jax._fit.trust_region import Step, trust_region_step
 from sls_jax._objective.constraints import ActiveSet
 
 # Newton's step keeps half of its linear prediction, so θ = ½ would reject half.

@@ -68,12 +68,12 @@ class Preconditioner(NamedTuple):
         return zeros._replace(filled=xp.int32(0), absolute=abs(x))
 
     @property
-    def felt(self) -> jax.Array:
+    def has_had_gradient(self) -> jax.Array:
         return self.peak > 0
 
     @property
     def unit(self) -> jax.Array:
-        return self.peak + ~self.felt
+        return self.peak + ~self.has_had_gradient
 
     @property
     def spread(self) -> jax.Array:
@@ -83,7 +83,7 @@ class Preconditioner(NamedTuple):
     @property
     def identity(self) -> jax.Array:
         """The diagonal of I in the user's units, scaled so that its largest entry is one."""
-        return (self.felt * self.smallest / self.unit) ** 2
+        return (self.has_had_gradient * self.smallest / self.unit) ** 2
 
     @property
     def ridge(self) -> jax.Array:
@@ -133,7 +133,7 @@ class Preconditioner(NamedTuple):
     def refreshed(self, shape: Shape, sketch: Sketch, new_sample: Any = True) -> "Preconditioner":
         """With C from a new sketch. It is of no use until it is `refitted`."""
         xp, centred = namespace(self.peak), sketch.centred()
-        first = (self.filled == 0) | ~self.felt.any()
+        first = (self.filled == 0) | ~self.has_had_gradient.any()
 
         def in_units(peak: jax.Array) -> tuple[jax.Array, ...]:
             rows = centred * (sketch.weight / xp.where(peak > 0, peak, 1))[None]

@@ -1,4 +1,7 @@
-"""A model of the curvature: L-BFGS pairs on top of the sketched preconditioner."""
+"""A quasi-Newton model: L-BFGS pairs, with the sketched preconditioner B as the initial matrix.
+
+Nocedal and Wright, Numerical Optimization (2nd edition), section 7.2, with H⁰ = γB⁻¹ for γI.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -25,7 +28,7 @@ class Preconditioning(NamedTuple):
     scale: jax.Array  # its Jacobi scaling, times any number
 
 
-class Outlook(NamedTuple):
+class PredictedGap(NamedTuple):
     """What the model says about the present point, in the units of the loss."""
 
     remaining: jax.Array  # f − f* on the sample in hand. Infinite before any curvature is known
@@ -89,30 +92,30 @@ class Curvature(NamedTuple):
         x: jax.Array,
         value: jax.Array,
         gradient: jax.Array,
-        face: ActiveSet | None,
-    ) -> tuple["Curvature", jax.Array, Outlook]:
-        """The next direction, and the outlook."""
+        active: ActiveSet | None,
+    ) -> tuple["Curvature", jax.Array, PredictedGap]:
+        """The next direction, and the gap that it predicts."""
         xp, known, model = namespace(x), self.pairs.added > 0, self
         free: Any = True
-        if face is not None:
-            gradient, free = face.gradient, face.free
+        if active is not None:
+            gradient, free = active.gradient, active.free
             model = self._within(shape, free)
         scale = self._scale(shape, model.preconditioner, value, gradient, free)
         direction = model._newton(shape, gradient, scale, free)
         predicted = -direction @ gradient / 2
-        if face is not None:
-            inside = model._confined if shape.dense else self._descended
-            direction = inside(shape, free, scale, direction, gradient, Box.around(x, face))
+        if active is not None:
+            inside = model._by_active_set if shape.dense else self._by_projected_gradients
+            direction = inside(shape, free, scale, direction, gradient, Box.around(x, active))
         preconditioner = model.preconditioner
         remaining = xp.where(known & (predicted >= 0), predicted, np.inf)
-        outlook = Outlook(
+        gap = PredictedGap(
             remaining=xp.where((gradient == 0).all(), 0, remaining),
             sampling_error=scale
             * (preconditioner.variances @ (free / preconditioner.diagonal))
             / 2,
         )
         direction = xp.where(xp.isfinite(predicted), direction, 0)
-        return self._replace(preconditioner=preconditioner), direction, outlook
+        return self._replace(preconditioner=preconditioner), direction, gap
 
     def preconditioning(self, shape: Shape, free: jax.Array) -> Preconditioning:
         """The model among the `free` parameters, for a Krylov solve."""
@@ -151,10 +154,10 @@ class Curvature(NamedTuple):
 
         return self.stretch * self.pairs.direction(gradient, initial)
 
-    def _confined(
+    def _by_active_set(
         self, shape: Shape, free: Any, scale: Any, step: jax.Array, gradient: jax.Array, box: Box
     ) -> jax.Array:
-        """Stop entries at the edge of the box, and let the others make up for them. B is dense."""
+        """The step within the box, if B is dense."""
         xp = namespace(step)
 
         def one_by_one() -> jax.Array:
@@ -164,13 +167,13 @@ class Curvature(NamedTuple):
         inside = cond((xp.clip(step, *box) != step).any(), one_by_one, lambda: step)
         return select(xp.clip(inside, *box) @ gradient < 0, inside, step)
 
-    def _descended(
+    def _by_projected_gradients(
         self, shape: Shape, free: Any, scale: Any, step: jax.Array, gradient: jax.Array, box: Box
     ) -> jax.Array:
-        """The same for a low-rank B. It needs only products, so every pair keeps its use."""
+        """The step within the box, if B has low rank. It needs only products with B."""
         xp, inner, used = namespace(step), self.preconditioner, indices(free)
-        images = inner.times(shape, self.pairs.steps) / scale
-        added, removed = (rows[:, used] for rows in self.pairs.corrections(images))
+        products = inner.times(shape, self.pairs.steps) / scale
+        added, removed = (rows[:, used] for rows in self.pairs.corrections(products))
         units, ridge = inner.unit[used] / xp.sqrt(scale), inner.ridge[used]
         rows = head(inner.covariance, inner.filled)[:, used]
 

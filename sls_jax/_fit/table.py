@@ -88,13 +88,12 @@ def move(
     slow = memory.approach.exact_trials >= memory.finish.descent.model.products + 2 * PATIENCE
     due = ~memory.finishing & (memory.approach.near | slow | memory.alone)
     due &= room // objective.size > memory.finish.model_passes
-    return cond(
-        memory.finishing | due,
-        lambda: _finished(
-            objective, cond(due, lambda: _handed_over(now), lambda: now), room, tol, options
-        ),
-        approached,
-    )
+
+    def finished() -> tuple[Iterate, Move]:
+        handed = cond(due, lambda: _handed_over(now), lambda: now)
+        return _finished(objective, handed, room, tol, options)
+
+    return cond(memory.finishing | due, finished, approached)
 
 
 def _handed_over(now: Iterate) -> Iterate:

@@ -67,9 +67,9 @@ class Rounding(NamedTuple):
         origin: jax.Array,
     ) -> "Rounding":
         xp, eps, separate = namespace(x), np.finfo(x.dtype).eps, model.separate(x)
-        # A parameter that tends to zero is held to the rounding of its start. That cannot cost
-        # more than the rounding of the decrease, however steep a pole becomes.
-        least = xp.minimum((eps * model.separate(origin)) ** 2, eps * abs(tolerance.decrease))
+        # A loss whose minimum is zero at x = 0 has digits for ever. It counts as zero far below the
+        # rounding of the start, so that a bad start does not loosen the tolerance.
+        least = eps * xp.minimum((eps * model.separate(origin)) ** 2, eps * abs(tolerance.decrease))
         noise = xp.minimum(tolerance.noise, CLEAR * abs(slopes))
         by_slopes = noise * (noise / model.curvatures) @ model.Q**2
         by_entry = (eps * separate) ** 2 + xp.minimum(model.diagonal, 1) * by_slopes

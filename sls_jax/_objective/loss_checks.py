@@ -63,7 +63,9 @@ def cost(jaxpr: Any, params: PyTree, example: PyTree) -> Cost:
         work += times * sum(map(_entries, [*kept, *read]))
     either = [index < first or varies for index, varies in enumerate(varying)]
     with_params = _block_work(jaxprs.steps_from(jaxpr, either))
-    return Cost(max(2, _CHUNK_BYTES // (made + 1)), work, max(with_params - _block_work(by_example), 0))
+    return Cost(
+        max(2, _CHUNK_BYTES // (made + 1)), work, max(with_params - _block_work(by_example), 0)
+    )
 
 
 def _block_work(steps: list[tuple[Any, ...]]) -> int:

@@ -299,7 +299,7 @@ def _examine(
     end = finish.run(problem, start, tol, room // size, lambda _: preconditioning, lowest)
 
     # An exact fit has no digits left by which to differ.
-    refuted = end.descent.point.value < lowest - xp.where(end.running, 0, end.probes.margin)
+    refuted = end.descent.point.value < lowest - xp.where(end.running, 0, end.probes.plan.margin)
     passed = (end.status == Status.CONVERGED.code) & ~refuted
     passes = end.descent.passes
     # The wait keeps examinations to less than half of the work, and to few in all.
