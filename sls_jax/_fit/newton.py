@@ -2,10 +2,10 @@
 
 Nocedal and Wright, Numerical Optimization (2nd edition), Algorithm 4.1. Departures:
 
-- The radius Δ is α times `reach`, and the α/δ rule updates it. So a step is accepted by Armijo's
-  test, and ρ says only whether the radius may grow.
+- The radius Δ is α times `reach`, and the α/δ rule updates it. So Armijo's test takes the place of ρ.
 - Below the round-off of the loss, the trapezoid rule on the gradients measures the decrease.
-- A whole step that ends on a steep slope is extended by doubling, with no new model.
+- A step may be followed up with no new model. One that ends on a steep slope, as on an
+  exponential, is doubled. One that fails is corrected to second order.
 """
 
 from collections.abc import Callable
@@ -22,14 +22,14 @@ from sls_jax._fit.model import CLEAR, Model
 from sls_jax._fit.problem import Point, Problem
 from sls_jax._fit.stall import StallCounter
 from sls_jax._fit.tolerance import Rounding, Tolerance
-from sls_jax._fit.trust_region import Step, trust_region_step
+from sls_jax._fit.trust_region import Step, correction, trust_region_step
 from sls_jax._objective.constraints import ActiveSet
 
 # Newton's step keeps half of its linear prediction, so θ = ½ would reject half.
 RULE = Rule(theta=0.01, shrink=4.0)
 _PATIENCE = 4  # models in a row that show no progress, after which the descent has stalled
 _MARGIN = 64  # times the gain. Beside a valley along one axis, even the scaling is lent
-_STEEP = 0.2  # of its slope: a step that leaves more is extended. On a parabola, none is left
+_STEEP = 0.2  # of its slope: a step that leaves more is doubled. On a parabola, none is left
 
 # A descent has settled when Newton's step would gain no more than the tolerance.
 DESCENDING, SETTLED, STALLED = range(3)
@@ -42,7 +42,7 @@ class Descent(NamedTuple):
     search: LinesearchState
     model: Model
     stale: jax.Array  # whether the next step needs a new model
-    onwards: jax.Array  # the extension of the latest step, if that is to be tried first
+    follow_up: jax.Array  # the latest step, doubled or corrected, if that is to be tried next
     gain: jax.Array  # of Newton's step, by the model
     earlier_gain: jax.Array  # and by the model before it
     near: jax.Array  # whether the next model may be the last
@@ -63,7 +63,7 @@ class Descent(NamedTuple):
             search=transition.initial_state(RULE, x.dtype, xp),
             model=model,
             stale=xp.bool_(True),
-            onwards=xp.zeros_like(x),
+            follow_up=xp.zeros_like(x),
             gain=infinity,
             earlier_gain=infinity,
             near=xp.bool_(False),
@@ -81,7 +81,7 @@ class Descent(NamedTuple):
             point=point,
             search=self.search._replace(alpha=fresh.search.alpha),
             stale=fresh.stale,
-            onwards=fresh.onwards,
+            follow_up=fresh.follow_up,
             gain=fresh.gain,
             near=fresh.near,
             stall=fresh.stall,
@@ -117,8 +117,8 @@ def step(problem: Problem, now: Descent, tol: Any, measure: Measure) -> Descent:
     """One trial, on a new model if the point has moved. The last trial only polishes the point."""
     xp, point = namespace(now.point.x), now.point
     active, tolerance = problem.active_set(point), now.tolerance(tol)
-    extending = (now.onwards != 0).any()
-    measuring = now.stale & ~extending
+    following_up = (now.follow_up != 0).any()
+    measuring = now.stale & ~following_up
     least = xp.maximum(tolerance.gap, np.finfo(point.x.dtype).eps * tolerance.size)
     accuracy = Accuracy(least, tolerance.resolution, tolerance.noise, now.near)
     model = once(measuring, lambda: measure(point.x, active, now.model, accuracy), now.model)
@@ -128,33 +128,35 @@ def step(problem: Problem, now: Descent, tol: Any, measure: Measure) -> Descent:
     unit = reach(point.value, slopes)
     # The first trial is the whole of Newton's step, unless the model has no minimum.
     whole = (now.stall.value == np.inf) & model.convex
-    alpha = xp.where(whole, transition.CEILING, now.search.alpha)
-    constrained = problem.constraints is not None
-    p = trust_region_step(model, slopes, alpha * unit, unit, point.x, active, constrained)
-    p = select(extending, p._replace(shift=now.onwards, curving=0 * p.curving), p)
+    search = now.search._replace(alpha=xp.where(whole, transition.CEILING, now.search.alpha))
+    radius, constrained = search.alpha * unit, problem.constraints is not None
+    p = trust_region_step(model, slopes, radius, unit, point.x, active, constrained)
+    p = select(following_up, p._replace(shift=now.follow_up, curving=0 * p.curving), p)
     trial = problem.at(active.project(point.x + p.shift))
-    search = now.search._replace(alpha=alpha)
     search, change = _decided(search, point, active, trial, p.length / unit, p.curving, rounding)
 
-    # On an exponential, Newton's steps all have one length, and leave 1/e of the slope.
-    s = trial.x - point.x
-    slope = s @ active.gradient
-    kept = (slope + s @ (trial.gradient - point.gradient)) / slope
-    steep = xp.where(
-        extending, kept > 0, (kept > _STEEP) & model.convex & (p.length < alpha * unit / 2)
-    )
+    s, y = trial.x - point.x, trial.gradient - point.gradient
+    kept = 1 + (s @ y) / (s @ active.gradient)  # of the slope
+    steep = (kept > _STEEP) & model.convex & (p.length < radius / 2)
+    steep = xp.where(following_up, now.stale & (kept > 0), steep)
     steep &= search.accepted & (-change > tolerance.resolution)
+    back = correction(model, p, y)
+    correctable = ~search.accepted & ~following_up & model.dense & (back != 0).any()
+    # A corrected step that passes counts as a success of the step that it corrects.
+    regained = now.search.alpha * RULE.shrink * RULE.gamma  # type: ignore[operator]
+    alpha = xp.where(search.accepted & ~now.stale, regained, now.search.alpha)
     moved = now._replace(
         point=select(search.accepted, trial, point),
-        search=search._replace(alpha=xp.where(extending, alpha, search.alpha)),
+        search=select(following_up, search._replace(alpha=alpha), search),
         model=model,
-        stale=search.accepted | extending,
-        onwards=xp.where(steep, 2 * s, 0),
+        stale=search.accepted | (following_up & now.stale),
+        follow_up=xp.where(steep, 2 * s, xp.where(correctable, s + back, 0)),
         decrease=now.decrease - xp.where(search.accepted, change, 0),
         passes=now.passes + measuring * model.products + 1,
     )
     judged = _judged(moved, now, active, slopes, p, tolerance, rounding)
-    return select(extending, moved, judged._replace(flatness=model.flatness(active.gradient, unit)))
+    judged = judged._replace(flatness=model.flatness(active.gradient, unit))
+    return select(following_up, moved, judged)
 
 
 def _judged(
@@ -222,10 +224,8 @@ def _decided(
     # At a saddle there is no slope, so the curvature's prediction stands in for one.
     slope, used = xp.minimum(linear, predicted) / alpha, search._replace(alpha=alpha)
     success = (slope < 0) & transition.sufficient_decrease(RULE, used, change, slope)
-    longest = xp.where(change <= predicted / 2, np.inf, alpha)
-    rule = varying_as(success, RULE._replace(max_alpha=longest))
-    after = transition.advance(rule, used, slope, success, (p != 0).any())
+    after = transition.advance(varying_as(success, RULE), used, slope, success, (p != 0).any())
     # A step that did not need all of the radius says nothing against it.
-    spare = after.skipped | (after.alpha > alpha)
+    spare = after.skipped | after.accepted
     radius = xp.where(spare, xp.fmax(after.alpha, search.alpha), after.alpha)
     return after._replace(alpha=radius), change

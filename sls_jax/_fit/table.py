@@ -124,7 +124,7 @@ def _finished(
         descent, best = after.descent, after.best
         tried = before.descent.descending & ~after.probing
         far = tried & descent.search.accepted & descent.descending & ~descent.near
-        far &= ~memory.alone & (descent.onwards == 0).all()
+        far &= ~memory.alone & (descent.follow_up == 0).all()
         resumed = approach.resumed(memory.approach, descent.decrease)
         joint = Memory(select(far, resumed, memory.approach), after, ~far, memory.alone)
         iterate = Iterate(best.x, best.value, select(tried, descent.search, now.search), joint)

@@ -23,6 +23,7 @@ class Step(NamedTuple):
     length: jax.Array  # in the norm of the trust region
     curving: jax.Array  # pᵀHp
     leaves_saddle: jax.Array
+    damped: jax.Array  # the eigenvalues of B + λI
 
 
 def trust_region_step(
@@ -57,7 +58,20 @@ def trust_region_step(
     aimed = p + stride / 2 * leaves_saddle * (xp.arange(len(p)) == lowest)
     taken = xp.where(model.dense, model.Q @ scaled, aimed)
     length = xp.maximum(leaves_saddle * stride, abs(p).max())
-    return Step(model.scale * scaled, length, model.eigenvalues @ taken**2, leaves_saddle)
+    return Step(model.scale * scaled, length, model.eigenvalues @ taken**2, leaves_saddle, damped)
+
+
+def correction(model: Model, p: Step, y: jax.Array) -> jax.Array:
+    """The second-order correction of a step that changed the gradient by y, less its long parts.
+
+    A straight step climbs the side of a curved valley, and this leads back to its floor. Nocedal
+    and Wright use it for curved constraints, in section 15.6.
+    """
+    unforeseen = model.Q @ (model.scale * y) - model.eigenvalues * (
+        model.Q @ (p.shift / model.scale)
+    )
+    back = -unforeseen / p.damped
+    return model.shift(namespace(y).where(abs(back) < p.length / 4, back, 0))
 
 
 def _inside(
