@@ -14,6 +14,7 @@ import optax
 from sls_jax._core import optional_imports, trees
 from sls_jax._core.result import Result
 from sls_jax._core.types import PyTree
+from sls_jax._fit import stream
 from sls_jax._objective.mean_loss import Objective
 from sls_jax._objective.sources import as_key
 from sls_jax._solve import minimize
@@ -21,7 +22,6 @@ from sls_jax._solve.plan import seed_of
 from sls_jax._training.averaging import eval_params
 from sls_jax._training.make_step import searched_update
 from sls_jax.methods._auto.method import Auto
-from sls_jax.methods._auto.setting import Setting
 
 with optional_imports.needed("numpyro", "numpyro"):
     from numpyro import handlers, infer
@@ -44,10 +44,10 @@ class _Variational(Auto):
 
     widths: tuple[bool, ...] = ()  # for each leaf of the parameters
 
-    def _setting(self, objective: Objective, tol: jax.Array) -> Setting:
+    def _options(self, objective: Objective) -> stream.Options:
         layout = objective.layout
         widths = np.pad(np.repeat(self.widths, layout.sizes), (0, layout.padding))
-        return super()._setting(objective, tol)._replace(absolute=True, widths=widths)
+        return super()._options(objective)._replace(absolute=True, widths=widths)
 
 
 def fit(model: Callable, guide: Callable, /, *args: Any, **kwargs: Any) -> Result:

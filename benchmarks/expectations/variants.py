@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 
+from sls_jax._fit.stream.memory import changed
 from sls_jax.methods import Auto
-from sls_jax.methods._auto.pool import changed
 
 
 class WithoutDelta(Auto):
@@ -21,7 +21,7 @@ class Timetable(Auto):
 
     def _move(self, objective, now, key, room, tol):
         chunks = min(self.growth ** int(now.search.num_trials), 2**20)
-        return super()._move(objective, changed(now, wanted=np.int32(chunks)), key, room, tol)
+        return super()._move(objective, changed(now, window=np.int32(chunks)), key, room, tol)
 
 
 VARIANTS = {

@@ -26,6 +26,7 @@ class Status(enum.StrEnum):
     NO_EFFECT = "no-effect"
     SAMPLE_LIMIT = "sample-limit"
     ERROR = "error"
+    DISCONTINUOUS = "discontinuous"
 
     @property
     def advice(self) -> str:
@@ -80,6 +81,12 @@ _ADVICE = {
         "the limit for one step. Loosen tol, or the method's constants."
     ),
     Status.ERROR: "An exception ended the run. These are the last parameters before it.",
+    Status.DISCONTINUOUS: (
+        "The draws' values disagree with their gradients, so the point may be far from the "
+        "minimum. The likely cause is a jump, such as a comparison, round or argmax of something "
+        "that depends on the parameters. Smooth it, for instance with a sigmoid, or put its exact "
+        "mean in its place. Otherwise look for a stop_gradient or a wrong derivative rule."
+    ),
 }
 
 OUTCOMES = ("reliable", "unreliable", "rejected", "skipped")

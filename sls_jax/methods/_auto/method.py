@@ -9,7 +9,7 @@ import numpy as np
 from sls_jax._core import transition
 from sls_jax._core.backend import namespace
 from sls_jax._core.checks import require_between
-from sls_jax._fit import sizes, sketch
+from sls_jax._fit import sizes, sketch, stream
 from sls_jax._fit.moves import Findings, Iterate, Move
 from sls_jax._fit.preconditioner import Shape
 from sls_jax._fit.quasi_newton import Curvature
@@ -17,10 +17,9 @@ from sls_jax._objective.chunks import Chunking
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Objective, Sample
 from sls_jax._stopping.certificate import Verdict
-from sls_jax.methods._auto import stream, trial, vast
+from sls_jax.methods._auto import trial, vast
 from sls_jax.methods._auto.direction import Course
 from sls_jax.methods._auto.move import Memory, move
-from sls_jax.methods._auto.pool import Drawing
 from sls_jax.methods._auto.sampling import Sampling, next_size
 from sls_jax.methods._auto.setting import Setting
 from sls_jax.methods._base import Method
@@ -37,7 +36,7 @@ class Auto(Method):
 
     memory_bytes: int = sizes.MEMORY_BYTES
 
-    _memory_tag = "4"
+    _memory_tag = "5"
     _runs_on_host = True
     _takes_constraints = True
     _stream_as_rows = 2**9  # which gives chunks of 16 draws
@@ -63,16 +62,21 @@ class Auto(Method):
     def _default_tol(self, finite: bool, dtype: np.dtype) -> float:
         return float(np.finfo(dtype).eps) if finite else super()._default_tol(finite, dtype)
 
+    def _options(self, objective: Objective) -> stream.Options:
+        layout = objective.layout
+        pairs = max(2, min(self._pairs, sizes.entries(layout, self.memory_bytes) // layout.size))
+        return stream.Options(self._shape(objective), pairs, self._accuracy)
+
     def _start(self, objective: Objective, x: jax.Array) -> Iterate:
-        xp = namespace(x)
-        pairs = max(
-            2, min(self._pairs, sizes.entries(objective.layout, self.memory_bytes) // len(x))
-        )
+        xp, options = namespace(x), self._options(objective)
+        if not objective.finite:
+            return stream.start(objective, x, options)
         wanted = next_size(objective, xp.int32(0 if self._subsample else objective.max_chunks))
-        curvature = Curvature.empty(self._shape(objective), pairs, x)
+        curvature = Curvature.empty(options.shape, options.pairs, x)
         course = Course.start(x, curvature, Verdict.none(x))
-        drawing = Drawing.start(x) if objective.size >= self._vast else None
-        wanted = wanted if objective.finite else xp.int32(1)
+        drawing = (
+            stream.start(objective, x, options).memory if objective.size >= self._vast else None
+        )
         zero, no = xp.zeros((), x.dtype), xp.bool_(False)
         memory = Memory(Sampling.start(x, wanted), course, zero, no, drawing)
         return Iterate.start(x, transition.initial_state(trial.RULE, x.dtype, xp), memory)
@@ -87,21 +91,28 @@ class Auto(Method):
         )
 
     def _compile(self, objective: Objective, now: Iterate) -> None:
+        if not objective.finite:
+            stream.compile_sweep(objective, now.x, self._options(objective))
+            return
         sketch.sweep(objective, now.x, Sample(0, 0), self._shape(objective).rows)
-        if objective.finite and now.memory.sampling.wanted < objective.max_chunks:
+        if now.memory.sampling.wanted < objective.max_chunks:
             points, limits = np.stack([now.x, now.x]), np.zeros(3, np.int32)
             objective.call(trial.paired_change, points, limits, np.ones(4, now.x.dtype))
 
     def _setting(self, objective: Objective, tol: jax.Array) -> Setting:
         return Setting(objective, self._shape(objective), tol, self._accuracy)
 
-    def _findings(self, memory: Memory) -> Findings:
+    def _findings(self, memory: Memory | stream.Memory) -> Findings:
+        if isinstance(memory, stream.Memory):
+            return stream.findings(memory)
         return memory.course.verdict.findings
 
     def _move(
         self, objective: Objective, now: Iterate, key: Any, room: jax.Array, tol: jax.Array
     ) -> tuple[Iterate, Move]:
-        setting = self._setting(objective, tol)
         if not objective.finite:
-            return stream.move(setting, now, room)
-        return (move if now.memory.drawing is None else vast.move)(setting, now, room)
+            return stream.move(objective, now, room, tol, self._options(objective))
+        setting = self._setting(objective, tol)
+        if now.memory.drawing is None:
+            return move(setting, now, room)
+        return vast.move(setting, now, room, self._options(objective))

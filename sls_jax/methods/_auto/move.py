@@ -13,13 +13,13 @@ import jax
 from sls_jax._core import transition
 from sls_jax._core.backend import cond, namespace, norm, select
 from sls_jax._core.result import Status
+from sls_jax._fit import stream
 from sls_jax._fit.moves import Iterate, Move
 from sls_jax._fit.sketch import Sketch
 from sls_jax._objective.mean_loss import Sample
 from sls_jax._stopping import certificate
 from sls_jax.methods._auto.direction import PATIENCE, Course
 from sls_jax.methods._auto.examination import examined
-from sls_jax.methods._auto.pool import Drawing
 from sls_jax.methods._auto.sampling import Sampling, next_size, sampled
 from sls_jax.methods._auto.setting import Setting, slack
 from sls_jax.methods._auto.trial import KEPT, Outcome, tried
@@ -32,7 +32,7 @@ class Memory(NamedTuple):
     course: Course
     decrease: jax.Array  # of the loss, over the run
     retried: jax.Array  # whether Newton's method has had its turn from the start
-    drawing: Drawing | None  # for a stream, or a set that may be read as one
+    drawing: stream.Memory | None  # for a set that may be read as a stream
 
 
 def move(setting: Setting, now: Iterate, room: jax.Array) -> tuple[Iterate, Move]:

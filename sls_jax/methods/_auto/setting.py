@@ -16,7 +16,6 @@ from sls_jax._objective.constraints import Face
 from sls_jax._objective.mean_loss import Objective, Sample
 
 _MAX_CANCELLATION = 1e3  # more slack than this would let the loss rise visibly
-_LEEWAY = 10  # how far a stream's scale may lie from that of its noise
 
 
 class Setting(NamedTuple):
@@ -24,25 +23,10 @@ class Setting(NamedTuple):
     shape: Shape
     tol: jax.Array
     accuracy: float  # the test's standard error, in units of δ²
-    absolute: bool = False  # whether a stream's `tol` is in the units of the loss
-    widths: np.ndarray | None = None  # the entries that set a draw's width, on a scale like log's
 
     def tolerance(self, now: Iterate) -> Tolerance:
-        xp, estimate = namespace(now.x), now.memory.sampling.estimate
-        exact = Tolerance.at(self.tol, now.value, now.memory.decrease, estimate.value_spread)
-        if self.objective.finite:
-            return exact
-        least = xp.minimum(self.tol, np.finfo(now.x.dtype).eps) * exact.size
-        if self.absolute:
-            exact, gap, least = exact._replace(tol=self.tol / exact.size), self.tol, self.tol / 100
-        else:
-            gap = self.tol * _scale_in_noise(now)
-        return exact._replace(gap=xp.where(estimate.noiseless, least, xp.maximum(gap, least)))
-
-    def longest(self, x: jax.Array) -> jax.Array:
-        """The step in each entry beyond which no quadratic model is to be trusted."""
-        xp, widths = namespace(x), self.widths is not None and self.widths
-        return xp.where(widths, xp.maximum(abs(x) / 4, 1), np.inf).astype(x.dtype)
+        estimate = now.memory.sampling.estimate
+        return Tolerance.at(self.tol, now.value, now.memory.decrease, estimate.value_spread)
 
     def swept(self, point: jax.Array, sample: Sample) -> Sketch:
         """Its value has the L1 penalty, and is NaN if the gradient is not finite."""
@@ -59,19 +43,6 @@ class Setting(NamedTuple):
     def face(self, now: Iterate) -> Face | None:
         constraints, gradient = self.objective.constraints, now.memory.sampling.estimate.gradient
         return None if constraints is None else constraints.face(now.x, gradient)
-
-
-def _scale_in_noise(now: Iterate) -> jax.Array:
-    """The smaller of |f| and the decrease, with the noise as a unit where they offer none.
-
-    A constant in the loss must not loosen the tolerance, nor a start at the optimum make it zero.
-    """
-    xp, known = namespace(now.x), now.memory.sampling.estimate
-    error, measured, *_ = now.memory.drawing
-    sizes = xp.stack([abs(now.value), now.memory.decrease])
-    noise = xp.stack([known.value_spread / xp.sqrt(known.examples), 2 * error / known.examples])
-    sizes = xp.where(sizes > 3 * noise, sizes, xp.maximum(sizes, error / len(now.x) / _LEEWAY))
-    return xp.minimum(sizes.min(), _LEEWAY * xp.fmax(error, measured))
 
 
 def slack(now: Iterate, halted: jax.Array | bool = False) -> jax.Array:

@@ -5,27 +5,31 @@ The usual moves take over if the rows run out, a window overflows, or the budget
 
 import jax
 
-from sls_jax._core.backend import cond, namespace, select
+from sls_jax._core.backend import cond, select
+from sls_jax._fit import stream
 from sls_jax._fit.moves import Iterate, Move
 from sls_jax.methods._auto import move as finite
-from sls_jax.methods._auto.pool import changed
 from sls_jax.methods._auto.sampling import SURVEY_BUDGET, next_size
 from sls_jax.methods._auto.setting import Setting
-from sls_jax.methods._auto.stream import on_window
 
 
-def move(setting: Setting, now: Iterate, room: jax.Array) -> tuple[Iterate, Move]:
-    objective, xp = setting.objective, namespace(now.x)
-    (drawn, wanted, _, pool), active = now.memory.sampling, now.memory.drawing.active
-    wanted, affordable = xp.where(active, wanted, 1), room // (2 * objective.examples(1))
-    window = xp.minimum(xp.minimum(wanted, affordable), objective.max_chunks - 1 - drawn)
-    streaming = (active | (pool.examples == 0)) & (room // SURVEY_BUDGET < objective.size)
-    streaming &= (drawn < objective.max_chunks - 1) & (now.search.num_skipped == 0)
+def move(
+    setting: Setting, now: Iterate, room: jax.Array, options: stream.Options
+) -> tuple[Iterate, Move]:
+    objective, memory, drawing = setting.objective, now.memory, now.memory.drawing
+    unread = memory.sampling.estimate.examples == 0
+    streaming = unread & (room // SURVEY_BUDGET < objective.size)
+    streaming &= ~stream.exhausted(objective, drawing)
 
     def as_stream() -> tuple[Iterate, Move]:
-        begun, over = changed(now, wanted=wanted, active=streaming), (now, Move.over_budget(now))
-        return cond(window > 0, lambda: on_window(setting, begun, window), lambda: over)
+        after, made = stream.move(
+            objective, now._replace(memory=drawing), room, setting.tol, options
+        )
+        return after._replace(memory=memory._replace(drawing=after.memory)), made
 
-    size = next_size(objective, setting.chunks_for(pool.examples) - 1)
-    handed = select(active, changed(now, chunks=0 * drawn, wanted=size, active=streaming), now)
+    size = next_size(objective, setting.chunks_for(drawing.pool.draws) - 1)
+    handed = memory._replace(
+        sampling=memory.sampling._replace(wanted=size), decrease=drawing.decrease
+    )
+    handed = now._replace(memory=select(unread & (drawing.drawn > 0), handed, memory))
     return cond(streaming, as_stream, lambda: finite.move(setting, handed, room))
