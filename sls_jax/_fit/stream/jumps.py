@@ -48,9 +48,12 @@ def compared(
         # The rule's own error, and that of rounding, are no sign of a jump.
         excused = abs((simpson - trapezoid).sum()) + transition.round_off(abs(values[0]).sum())
         beyond, finite = abs(mean) - excused / draws, xp.isfinite(mean)
+        # Draws that all agree hide no jump from the trials, and their rounding does not average out.
+        spread = norm(values - sizes[None] * values.sum(1, keepdims=True) / draws)
+        alike = (spread <= transition.round_off(norm(values))).all() & finite
         return Comparison(
-            agree=beyond + 2 * error <= 2 * delta_squared,
-            differ=beyond - CLEAR * error > delta_squared,
+            agree=alike | (beyond + 2 * error <= 2 * delta_squared),
+            differ=~alike & (beyond - CLEAR * error > delta_squared),
             inert=~gradients.any((0, 1)),
             s=xp.where(finite, now.s, now.s / 4),
             sample=Sample(stop, stop + 2 * (stop - start)),

@@ -15,7 +15,7 @@ from sls_jax._fit.stream.memory import Setting
 from sls_jax._fit.stream.windows import standard_error, swept
 from sls_jax._objective.mean_loss import Sample
 
-SHORTENINGS = 5  # at most. Each costs two sweeps
+CALIBRATIONS = 5  # at most. Each costs two sweeps
 _ROUNDS = 3  # products for each parameter. A quadratic needs one, so more would only follow a bend
 _ULPS = 256  # the least length of a secant, so that rounding does not turn it
 
@@ -59,23 +59,25 @@ class Secants(NamedTuple):
         y = after.gradient - before.gradient + 0 * (after.value + before.value)
         return y / length, doubt / length
 
-    def shortened(self, p: jax.Array, pMp: jax.Array) -> tuple["Secants", jax.Array]:
-        """Until the loss along ±p bends no more than the span. Also returns the sweeps.
+    def calibrated(self, p: jax.Array, pMp: jax.Array) -> tuple["Secants", jax.Array]:
+        """With the span at which the loss along ±p bends by this one. Also returns the sweeps.
 
-        A secant that reaches a wall overstates the curvature, and so understates the gap.
+        A secant that reaches a wall overstates the curvature. A short one crosses too few kinks.
         """
         xp = namespace(p)
 
         def measured(carry: Any) -> Any:
-            tries, span, _ = carry
-            length = self._replace(span=span).length(p, pMp)
-            across = self._replace(x=self.x - length * p, span=4 * span)
-            energy = length**2 * (p @ across.product(p, pMp)[0])
-            short = (energy <= 2 * self.span) | (length == 0)
-            return tries + 1, xp.where(short, span, span / 4), short
+            tries, now = carry[0], self._replace(span=carry[1])
+            length = now.length(p, pMp)
+            across = self._replace(x=self.x - length * p, span=4 * now.span)
+            ratio = length**2 * (p @ across.product(p, pMp)[0]) / self.span
+            fits = (ratio <= 2) & (ratio >= 1 / 4)
+            factor = xp.where(xp.isfinite(ratio), xp.clip(1 / abs(ratio), 1 / 16, 16), 1 / 4)
+            span = xp.where(fits, now.span, factor * now.span)
+            return tries + 1, span, self._replace(span=span).length(p, pMp) != length
 
-        first = xp.int32(0), self.span, xp.bool_(False)
-        tries, span, _ = while_loop(lambda c: (c[0] < SHORTENINGS) & ~c[2], measured, first)
+        first = xp.int32(0), self.span, p.any()
+        tries, span, _ = while_loop(lambda c: (c[0] < CALIBRATIONS) & c[2], measured, first)
         return self._replace(span=span), 2 * tries
 
     def solved(

@@ -153,7 +153,7 @@ def _carried(
     before, after = (each.centred() / xp.where(unit > 0, unit, 1)[None] for each in (here, there))
     both, first = xp.sum(before * after, 0), xp.sum(before**2, 0)
     slope = xp.clip(xp.nan_to_num(both.sum() / first.sum()), 0, 1)
-    explained = xp.clip(slope * xp.nan_to_num(both.sum() / xp.sum(after**2)), 0, 1)
+    explained = xp.clip(xp.nan_to_num(slope * (2 * both - slope * first).sum() / xp.sum(after**2)), 0, 1)
     slopes = xp.fmin(slope, _OWN * xp.maximum(both / first, 0))
     draws = here.examples / xp.maximum(1 - explained * older, np.finfo(older.dtype).eps)
     return there.value + slope * older * (now.value - here.value), end._replace(

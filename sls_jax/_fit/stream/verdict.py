@@ -14,13 +14,13 @@ The test goes in rounds. Each adds draws at the same point, until there are as m
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from sls_jax._core import transition
-from sls_jax._core.backend import cond, namespace, norm, select
+from sls_jax._core.backend import cond, namespace, norm, select, while_loop
 from sls_jax._core.result import Status
 from sls_jax._fit.arbitrary import arbitrary
 from sls_jax._fit.moves import Findings, Iterate, Move
@@ -30,17 +30,18 @@ from sls_jax._fit.sketch import Sketch
 from sls_jax._fit.stream import jumps
 from sls_jax._fit.stream.memory import CLEAR, MARGIN, PATIENCE, Pool, Setting, changed
 from sls_jax._fit.stream.retreat import retreated
-from sls_jax._fit.stream.secants import SHORTENINGS, Secants, Solution
+from sls_jax._fit.stream.secants import CALIBRATIONS, Secants, Solution
 from sls_jax._fit.stream.windows import swept
 from sls_jax._objective.mean_loss import Sample
 
 _SIGHTINGS = 6  # expected, of an event whose chance is `tol`. It is then missed once in 400 tests
 _DRAWS = 2**12, 2**24  # the least and the most that this may ask for
-_SECANT_DRAWS, _SECANT_SHARE = 256, 64  # secants have so many draws, or one in so many of the n
+_SECANT_DRAWS, _SECANT_SHARE = 512, 64  # secants have so many draws, or one in so many of the n
+_NOISES = 32  # vectors, which give a trace to within a quarter
 _WIDE = 4  # times the secants' draws, for what is measured only once
 _GROWTH = 1.25  # of the draws over those that seem needed, so that one round is usually enough
 _SPAN = 4  # tolerances. A secant's far end then lies at twice the gap that is tolerated
-_FIXED_SWEEPS = 2 + 2 * SHORTENINGS + 5 * _WIDE  # of the secants' draws, besides the two solves
+_FIXED_SWEEPS = 2 + 4 * CALIBRATIONS + 5 * _WIDE  # of the secants' draws, besides the two solves
 _LEAST_SWEEPS = _FIXED_SWEEPS + 16
 
 
@@ -159,8 +160,9 @@ def _judged(
     # ξ has the covariance C. Where there is no noise, the solve only looks for a saddle.
     noiseless = (pool.spread <= transition.round_off(pool.gradient)).all()
     rows = found.weight * found.centred()
-    xi = unsure * xp.where(noiseless, w, xp.sign(arbitrary(rows[:, 0], first)) @ rows)
-    secants, sweeps = secants._replace(span=_SPAN * allowed).shortened(model(xi), xi @ model(xi))
+    xi = unsure * xp.where(noiseless, w, _noise(rows, model, first))
+    span = _SPAN * xp.maximum(allowed, np.finfo(x.dtype).eps ** (2 / 3) * pool.value_spread)
+    secants, sweeps = secants._replace(span=span).calibrated(model(xi), xi @ model(xi))
     spare = (room - 3 * sizes.values) // sizes.secants - _FIXED_SWEEPS
     noise = secants.solved(xi, unsure, model, spare // 2)
     total, largest = _eigenvalues(noise, rows, unsure.sum().astype(x.dtype))
@@ -178,11 +180,12 @@ def _judged(
     goes_on &= gap <= xp.maximum(allowed, MARGIN * measured / pool.draws)
 
     # A bias of the gradient that costs an eighth of the tolerance changes the value by this much.
-    accuracy = allowed / len(x) ** 0.5
+    accuracy = span / len(x) ** 0.5
     p = real * anywhere.solve(w)
     if setting.objective.constraints is not None:
         p *= setting.objective.constraints.lower < setting.objective.constraints.upper
-    s = secants.length(p, abs(p @ w)) * p
+    long, sweeps = secants._replace(span=16 * span).calibrated(p * (passes | ~goes_on), abs(p @ w))
+    s, cost = long.length(p, abs(p @ w)) * p, cost + sweeps * sizes.secants
     values = Sample(memory.drawn, memory.drawn + sizes.values)
     most = xp.minimum(room - cost, 3 * sizes.values + 6 * setting.chunks_for(pool.draws))
     check = jumps.compared(secants, s, values, accuracy, most * (passes | ~goes_on))
@@ -243,6 +246,22 @@ def _decrease(setting: Setting, now: Iterate, sample: Sample) -> jax.Array:
     offset = (memory.origin - now.x) @ (memory.pool.gradient - here.gradient)
     decrease = origin.value - here.value + offset
     return xp.where(xp.isfinite(decrease), decrease, memory.decrease)
+
+
+def _noise(rows: jax.Array, model: Callable[[jax.Array], jax.Array], seed: jax.Array) -> jax.Array:
+    """A vector ξ with the covariance C, scaled so that ξᵀM⁻¹ξ has its mean, tr(M⁻¹C).
+
+    The estimate ξᵀH⁻¹ξ of tr(H⁻¹C) then varies only as far as M is unlike H.
+    """
+    xp = namespace(rows)
+
+    def drawn(carry: Any) -> Any:
+        xi = xp.sign(arbitrary(rows[:, 0], seed + carry[0])) @ rows
+        return carry[0] + 1, carry[1] + xi @ model(xi), xi
+
+    first = xp.int32(0), 0 * rows[0, 0], 0 * rows[0]
+    _, total, xi = while_loop(lambda carry: carry[0] < _NOISES, drawn, first)
+    return xp.nan_to_num(xi * (total / _NOISES / (xi @ model(xi))) ** 0.5)
 
 
 def _eigenvalues(noise: Solution, rows: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
