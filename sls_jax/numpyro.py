@@ -1,5 +1,6 @@
 """NumPyro's variational inference, in one call or in its own loop. It needs the `numpyro` extra."""
 
+import copy
 import dataclasses
 import inspect
 import warnings
@@ -12,7 +13,7 @@ import numpy as np
 import optax
 
 from sls_jax._core import optional_imports, trees
-from sls_jax._core.result import Result
+from sls_jax._core.result import Result, Status
 from sls_jax._core.types import PyTree
 from sls_jax._fit import stream
 from sls_jax._objective.mean_loss import Objective
@@ -25,8 +26,15 @@ from sls_jax.methods._auto.method import Auto
 
 with optional_imports.needed("numpyro", "numpyro"):
     from numpyro import handlers, infer
-    from numpyro.distributions import Delta, biject_to
+    from numpyro.distributions import (
+        Delta,
+        LowRankMultivariateNormal,
+        MultivariateNormal,
+        biject_to,
+    )
+    from numpyro.infer.autoguide import AutoGuide
     from numpyro.optim import SGD, _NumPyroOptim  # SVI accepts only instances of the latter
+    from numpyro.primitives import Messenger
 
 __all__ = ["fit", "optimizer"]
 
@@ -35,6 +43,10 @@ _OPTIONS = "key", "tol", "max_samples", "progress", "loss", "init_params"
 # A mean that is a quarter of a standard deviation off costs 1/32 of a nat.
 _LEAST_TOL, _TOL_PER_PARAMETER = 0.03, 1e-4
 _SAMPLES = 10**6  # a hundred usual runs of SVI
+_SUBSAMPLED = (
+    "The plate {!r} subsamples, and its noise is slow to average out. The fit may well be near "
+    "the optimum, but with no subsample_size the whole data would converge far sooner."
+)
 _USE_SVI = "Run SVI with sls_jax.numpyro.optimizer(sls.adam_linesearch(total_steps=...)) instead."
 
 
@@ -72,23 +84,57 @@ def fit(model: Callable, guide: Callable, /, *args: Any, **kwargs: Any) -> Resul
     options = _pop_options(kwargs, model, guide)
     elbo, init_params = options.pop("loss") or infer.Trace_ELBO(), options.pop("init_params")
     svi = infer.SVI(model, guide, SGD(0), elbo)
-    _check_sites(model, False, elbo, args, kwargs)
+    if isinstance(guide, AutoGuide):  # it would fail on such sites, with no word on what to do
+        started = handlers.substitute(handlers.seed(model, 0), init_params or {})
+        started = handlers.substitute(started, substitute_fn=infer.init_to_uniform)
+        jax.eval_shape(lambda: _check_sites(_sites(started, args, kwargs), False, elbo))
     state = svi.init(as_key(seed_of(options["key"])), *args, init_params=init_params, **kwargs)
-    _check_sites(guide, True, elbo, args, kwargs)  # an automatic guide must first have run
     start = svi.optim.get_params(state.optim_state)
+    subsampled = _checked_plates(svi, start, args, kwargs)
     if options["max_samples"] is None:
         options["max_samples"] = _SAMPLES
     if options["tol"] is None:
         options["tol"] = max(_LEAST_TOL, _TOL_PER_PARAMETER * optax.tree.size(start))
 
+    # Rényi's bound is not linear in the guide's log density.
+    steady = guide if isinstance(elbo, infer.RenyiELBO) else _ExactEntropy(guide)
+
     def negative_elbo(params: PyTree, key: jax.Array) -> jax.Array:
-        return elbo.loss(key, svi.constrain_fn(params), model, guide, *args, **kwargs)
+        return elbo.loss(key, svi.constrain_fn(params), model, steady, *args, **kwargs)
 
     method = _Variational(widths=_widths(svi, start, args, kwargs))
     result = minimize.quietly(negative_elbo, start, jax.random.split, (), method, **options)
+    notes = result.notes
+    if result.status is Status.BUDGET:
+        notes += ("To go on from here, pass init_params=result.params.",)
+        notes += (_SUBSAMPLED.format(subsampled[0]),) if subsampled else ()
+    result = dataclasses.replace(result, params=svi.constrain_fn(result.params), notes=notes)
     if not result.success:
         warnings.warn(f'fit ended as "{result.status}". {result.advice}', stacklevel=2)
-    return dataclasses.replace(result, params=svi.constrain_fn(result.params))
+    return result
+
+
+class _ExactEntropy(Messenger):
+    """Gives a correlated normal its mean log density, which has the same gradient as a draw's.
+
+    A draw's density undoes the draw with a triangular solve. If the factor is ill-conditioned,
+    round-off then makes the ELBO as large as one likes, and the fit would seek that out.
+    """
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        def is_normal(part: Any) -> bool:
+            return isinstance(part, MultivariateNormal | LowRankMultivariateNormal)
+
+        def steadied(part: Any) -> Any:
+            if not is_normal(part):
+                return part
+            normal = copy.copy(part)
+            normal.log_prob = lambda value: jnp.broadcast_to(-part.entropy(), value.shape[:-1])
+            return normal
+
+        latent = msg["type"] == "sample" and not msg["is_observed"]
+        if latent and any(map(is_normal, jax.tree.leaves(msg["fn"], is_normal))):
+            msg["fn"] = jax.tree.map(steadied, msg["fn"], is_leaf=is_normal)
 
 
 def _pop_options(kwargs: dict[str, Any], model: Callable, guide: Callable) -> dict[str, Any]:
@@ -105,34 +151,57 @@ def _widths(svi: Any, start: PyTree, args: Any, kwargs: Any) -> tuple[bool, ...]
 
     def effect(params: PyTree, key: jax.Array) -> jax.Array:
         guide = handlers.substitute(handlers.seed(svi.guide, key), svi.constrain_fn(params))
-        sites = handlers.trace(guide).get_trace(*args, **kwargs).values()
+        sites = _sites(guide, args, kwargs).values()
         drawn = [site for site in sites if site["type"] == "sample" and site["fn"].has_rsample]
         drawn = [site for site in drawn if not isinstance(site["fn"], Delta)]  # images of the rest
-        free = [biject_to(site["fn"].support).inv(site["value"]) for site in drawn]
-        return sum((jnp.sum(value) for value in free), jnp.zeros(()))
+        return sum((jnp.sum(_unconstrained(site)) for site in drawn), jnp.zeros(()))
 
     twice = jax.jit(jax.vmap(jax.grad(effect), (None, 0)))
     effects = jax.device_get(twice(start, jax.random.split(jax.random.key(0))))
     return tuple(not np.allclose(pair[0], pair[1], rtol=1e-2) for pair in jax.tree.leaves(effects))
 
 
-def _check_sites(function: Callable, in_guide: bool, elbo: Any, args: Any, kwargs: Any) -> None:
-    """Refuse what has no gradient that a trial could test against the loss. It computes nothing."""
+def _unconstrained(site: dict[str, Any]) -> jax.Array:
+    try:
+        return biject_to(site["fn"].support).inv(site["value"])
+    except NotImplementedError:  # a sphere has no such map
+        return site["value"]
+
+
+def _sites(function: Callable, args: Any, kwargs: Any) -> dict[str, Any]:
+    return handlers.trace(function).get_trace(*args, **kwargs)
+
+
+def _checked_plates(svi: Any, start: PyTree, args: Any, kwargs: Any) -> list[str]:
+    """Check the sites as the ELBO sees them, with nothing computed. Name plates that subsample."""
+    names: list[str] = []
 
     def check() -> None:
-        run = handlers.seed(function, 0)
-        if not in_guide:  # an improper prior cannot be sampled
-            run = handlers.substitute(run, substitute_fn=infer.init_to_uniform)
-        for name, site in handlers.trace(run).get_trace(*args, **kwargs).items():
-            if site["type"] == "mutable":
-                raise ValueError(f"fit cannot keep the mutable state {name!r}. {_USE_SVI}")
-            if site["type"] != "sample" or site["is_observed"]:
-                continue
-            summed = site["infer"].get("enumerate") and isinstance(elbo, infer.TraceEnum_ELBO)
-            if not summed and (site["fn"].is_discrete or (in_guide and not site["fn"].has_rsample)):
-                raise ValueError(f"The site {name!r} has no reparameterised gradient. {_USE_SVI}")
+        params = svi.constrain_fn(start)
+        guide = _sites(handlers.substitute(handlers.seed(svi.guide, 0), params), args, kwargs)
+        _check_sites(guide, True, svi.loss)
+        if getattr(svi.loss, "multi_sample_guide", False):  # its draws do not fit the model's sites
+            return
+        model = handlers.replay(handlers.seed(svi.model, 0), guide)
+        sites = _sites(handlers.substitute(model, params), args, kwargs)
+        _check_sites(sites, False, svi.loss)
+        plates = [site for site in sites.values() if site["type"] == "plate"]
+        names.extend(site["name"] for site in plates if len(site["value"]) < site["args"][0])
 
     jax.eval_shape(check)
+    return names
+
+
+def _check_sites(sites: dict[str, Any], in_guide: bool, elbo: Any) -> None:
+    """Refuse what has no gradient that a trial could test against the loss."""
+    for name, site in sites.items():
+        if site["type"] == "mutable":
+            raise ValueError(f"fit cannot keep the mutable state {name!r}. {_USE_SVI}")
+        if site["type"] != "sample" or site["is_observed"]:
+            continue
+        summed = site["infer"].get("enumerate") and isinstance(elbo, infer.TraceEnum_ELBO)
+        if not summed and (site["fn"].is_discrete or (in_guide and not site["fn"].has_rsample)):
+            raise ValueError(f"The site {name!r} has no reparameterised gradient. {_USE_SVI}")
 
 
 def optimizer(opt: optax.GradientTransformation) -> Any:

@@ -49,12 +49,12 @@ class Status(enum.StrEnum):
 
 _CODES = {status: code for code, status in enumerate(Status)}
 
+_EITHER_BUDGET = "max_passes (max_samples for a stream)"
 _ADVICE = {
     Status.RUNNING: "The run has not ended.",
     Status.CONVERGED: "The tolerance was met.",
     Status.BUDGET: (
-        "The budget ran out before the tolerance was met. Raise max_passes (max_samples for a "
-        "stream), or loosen tol."
+        f"The budget ran out before the tolerance was met. Raise {_EITHER_BUDGET}, or loosen tol."
     ),
     Status.STALLED: (
         "The loss stopped falling before the tolerance was met. If that is round-off, use float64 "
@@ -132,6 +132,8 @@ class Result:
         seconds: The time at each trial, without compilation. It is read between compiled blocks
             of trials, and shared out by evaluations within one.
         notes: What the run found out about particular parameters, by name.
+        value_error: The standard error of `value` on a stream, and 0 otherwise. NaN if the method
+            keeps none.
     """
 
     params: PyTree
@@ -142,11 +144,15 @@ class Result:
     history: History
     seconds: np.ndarray
     notes: tuple[str, ...] = ()
+    value_error: float = 0.0
 
     @property
     def advice(self) -> str:
         """What the status means and what to do next, with the parameters that it concerns."""
-        return " ".join([self.status.advice, *self.notes])
+        advice = self.status.advice
+        if np.isnan(self.passes):
+            advice = advice.replace(_EITHER_BUDGET, "max_samples")
+        return " ".join([advice, *self.notes])
 
     @property
     def success(self) -> bool:
@@ -169,7 +175,19 @@ class Result:
         passes = "" if np.isnan(self.passes) else f"{self.passes:,.1f} passes, "
         return {
             "status": f"{self.status}. {self.advice}",
-            "value": f"{self.value:.8g}",
+            "value": _with_error(self.value, self.value_error),
             "trials": outcomes or "none",
             "cost": f"{passes}{self.samples:,} evaluations",
         }
+
+
+def _with_error(value: float, error: float) -> str:
+    """Down to the first digit of the error."""
+    if not (0 < error < np.inf and np.isfinite(value)):
+        return f"{value:.8g}"
+    place = int(np.floor(np.log10(error := float(f"{error:.0e}"))))
+    rounded = round(value, -place) + 0.0
+    if place < -8 or place > 8:
+        digits = int(np.log10(max(abs(rounded), error)) // 1) - place
+        return f"{rounded:.{digits}e} ± {error:.0e}"
+    return f"{rounded:.{max(-place, 0)}f} ± {error:.{max(-place, 0)}f}"

@@ -70,7 +70,7 @@ def compare(
         result = run(params, data, args, method, progress=progress, **limits)
         if result.status is not Status.NOT_FINITE:
             score = run(result.params, data, args, _Score(), progress=False)
-            result = dataclasses.replace(result, value=score.value)
+            result = dataclasses.replace(result, value=score.value, value_error=score.value_error)
         results[label] = result
         if result.status is Status.INTERRUPTED:
             break

@@ -1,6 +1,7 @@
 """`minimize`: the loop around a method's trials, with callback, checkpoint and warnings."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import os
@@ -30,7 +31,13 @@ from sls_jax.methods._base import Method
 from sls_jax.methods._names import resolve
 
 _BLOCK_SECONDS = 0.5  # between two looks at Ctrl-C and the progress bar
-_SURPRISING = Status.INTERRUPTED, Status.PRECISION, Status.NO_EFFECT, Status.SAMPLE_LIMIT
+_SURPRISING = (
+    Status.INTERRUPTED,
+    Status.PRECISION,
+    Status.NO_EFFECT,
+    Status.SAMPLE_LIMIT,
+    Status.DISCONTINUOUS,
+)
 _NOTES = (  # in the order of `Findings`
     "The dtype limits {}.",
     "The loss has become flat in {}.",
@@ -188,13 +195,16 @@ def _finite_start(layout: Layout, params: PyTree) -> np.ndarray:
 
 
 def _result(driver: Driver, run: Run, status: Status, given: PyTree) -> Result:
-    findings = placement.to_host(driver.plan.method._findings(run.progress.iterate.memory))
+    method, memory = driver.plan.method, run.progress.iterate.memory
+    findings = placement.to_host(method._findings(memory))
     notes = tuple(
         note.format(names)
         for note, mask in zip(_NOTES, findings or (), strict=False)
         if mask.any() and (names := run.progress.layout.names(mask))
     )
-    return run.result(placement.place_like(driver.params(run.progress), given), status, notes)
+    result = run.result(placement.place_like(driver.params(run.progress), given), status, notes)
+    error = 0.0 if run.progress.size else float(placement.to_host(method._value_error(memory)))
+    return dataclasses.replace(result, value_error=error)
 
 
 def _shown(run: Run) -> SolverState:

@@ -1,6 +1,7 @@
 """What `minimize` and `solver` share: how a problem is set up, and one move within the budget."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from sls_jax._core.backend import namespace
 from sls_jax._core.checks import require_between
 from sls_jax._core.result import Status
 from sls_jax._core.types import PyTree
+from sls_jax._fit.stream.windows import BLOCK
 from sls_jax._objective import contexts, placement, programs, sparse_rows, tracing, user_data
 from sls_jax._objective.chunks import MAX_SAMPLE, Chunking, least_group
 from sls_jax._objective.constraints import Constraints
@@ -28,6 +30,7 @@ from sls_jax.methods._base import Method
 _DEFAULT_PASSES = 10_000
 _DEFAULT_STREAM_SAMPLES = 10**9
 _MAX_INT = 2**31 - 1
+_KEYED: "weakref.WeakSet[tracing.Program]" = weakref.WeakSet()  # streams that follow their key
 
 
 class Limits(NamedTuple):
@@ -73,7 +76,8 @@ class Plan:
         work = cost.work + sparse_rows.work_per_row(loss)
         if (least := least_group(size, layout.size, work)) > 1:
             rows, groups = max(rows, least), max(2, min(groups, rows // least))
-        return cls(terms, method, layout, (min(rows, cost.rows), groups), axis_name), args
+        most = max(2, cost.rows // BLOCK) if callable(data) else cost.rows
+        return cls(terms, method, layout, (min(rows, most), groups), axis_name), args
 
     def chunking(self, data: PyTree, shards: int = 1) -> Chunking:
         rows, groups = (max(2, wanted // shards) for wanted in self.chunk_shape)
@@ -95,6 +99,9 @@ class Plan:
         program, values, _ = tracing.hoisted(
             lambda key: sample(key, chunking.rows), _key_shape(), has_gradient=False
         )
+        if program not in _KEYED:
+            _require_key(sample, chunking.rows)
+            _KEYED.add(program)
         shard = namespace(replica).full(1, replica, np.int32)
         return Stream(shard, seed, chunking, program, jax.device_put(values))
 
@@ -211,6 +218,26 @@ def _drawn(sample: Any) -> PyTree:
         exception_type=ValueError,
     )
     return drawn
+
+
+def _require_key(sample: Any, rows: int) -> None:
+    """Python runs a stream only once, so what it draws without JAX would be frozen."""
+    first, second = (jax.make_jaxpr(lambda key: sample(key, rows))(_key_shape()) for _ in range(2))
+    pairs = zip(first.consts, second.consts, strict=False)
+    frozen = any(
+        isinstance(a, np.ndarray) and not np.array_equal(a, b, equal_nan=True) for a, b in pairs
+    )
+    try:  # vmap can leave out the keys' axis only if the draws do not depend on them
+        keys = jax.ShapeDtypeStruct((2,), _key_shape().dtype)
+        jax.eval_shape(jax.vmap(lambda key: sample(key, rows), out_axes=None), keys)
+    except (ValueError, NotImplementedError):
+        if not frozen:
+            return
+    raise ValueError(
+        "The stream does not take its draws from its key, so it would give the same draws for "
+        "ever. Draw with jax.random, as in `lambda key, n: jax.random.gamma(key, 2.0, (n,))`. "
+        "To use NumPy's or scipy's generators, draw a large array once, and pass that as the data."
+    )
 
 
 def prepared(

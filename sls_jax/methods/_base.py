@@ -39,6 +39,10 @@ class Method(abc.ABC):
     def _findings(self, memory: Any) -> Findings | None:
         return None
 
+    def _value_error(self, memory: Any) -> Any:
+        """The standard error of the iterate's value, on a stream."""
+        return jnp.nan
+
     def _chunk_shape(self, size: int, layout: Layout) -> tuple[int, int]:
         """The rows and the gradient groups that a chunk should have, for a data set of `size`."""
         rows = min(max(size // 64, 16), 256)

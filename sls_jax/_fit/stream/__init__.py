@@ -13,6 +13,7 @@ A finite set can be read as a stream, each chunk once. It is never put to the te
 """
 
 import jax
+import numpy as np
 
 from sls_jax._core.backend import cond, namespace
 from sls_jax._fit.moves import Findings, Iterate, Move
@@ -67,7 +68,8 @@ def findings(memory: Memory) -> Findings:
 
 def value_error(memory: Memory) -> jax.Array:
     """The standard error of the iterate's value. NaN before the first draw."""
-    return memory.pool.value_error
+    with np.errstate(invalid="ignore"):
+        return memory.pool.value_error
 
 
 def _unread(objective: Objective, memory: Memory) -> jax.Array:

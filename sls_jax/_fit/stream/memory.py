@@ -1,5 +1,6 @@
 """What a run on a stream keeps, and the tolerance that follows from it."""
 
+from dataclasses import astuple
 from typing import Any, NamedTuple
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 
 from sls_jax._core import transition
 from sls_jax._core.backend import namespace
+from sls_jax._fit import sizes
 from sls_jax._fit.moves import Findings, Iterate
 from sls_jax._fit.preconditioner import Shape
 from sls_jax._fit.quasi_newton import Curvature
@@ -20,6 +22,8 @@ RULE = transition.Rule(theta=0.01, max_alpha=1.0)
 MARGIN = 8  # the tolerance over the gap that noise is expected to leave
 CLEAR = 4  # standard errors, beyond which an estimate is not put down to chance
 PATIENCE = 24  # trials with no progress, after which the point is put to the test
+_ROWS = 512  # of a sketch, at most. Each trial factorises it, and has few draws to pay for that
+_PAIRS = 16
 _LEEWAY = 10  # how far the scale of the loss may lie from that of its noise
 
 
@@ -29,6 +33,17 @@ class Options(NamedTuple):
     accuracy: float = 0.5  # a trial's standard error, in units of δ²
     absolute: bool = False  # whether `tol` is in the units of the loss
     widths: np.ndarray | None = None  # the entries that set a draw's width, on a scale like log's
+
+    @classmethod
+    def of(cls, objective: Objective, memory_bytes: int = sizes.MEMORY_BYTES) -> "Options":
+        (size, rows), groups = (
+            astuple(sizes.sketch_shape(objective, memory_bytes)),
+            objective.chunking.groups,
+        )
+        pairs = sizes.entries(objective.layout, memory_bytes) // size
+        return cls(
+            Shape(size, min(rows, max(_ROWS // groups, 1) * groups)), max(2, min(pairs, _PAIRS))
+        )
 
 
 class Pool(NamedTuple):
@@ -145,9 +160,9 @@ def _scale(now: Iterate) -> jax.Array:
     """
     xp, memory, pool = namespace(now.x), now.memory, now.memory.pool
     noise = xp.where(memory.tested > 0, memory.measured, memory.noise)
-    sizes = xp.array([abs(now.value), memory.decrease])
-    clear = sizes > 3 * xp.array([pool.value_error, 2 * noise / pool.draws])
+    scales = xp.array([abs(now.value), memory.decrease])
+    clear = scales > 3 * xp.array([pool.value_error, 2 * noise / pool.draws])
     unit = noise / len(now.x)
     unit = xp.where(clear.any(), unit, xp.minimum(unit, pool.value_spread))
-    sizes = xp.where(clear, sizes, xp.maximum(sizes, unit / _LEEWAY))
-    return xp.minimum(sizes.min(), _LEEWAY * xp.fmax(noise, pool.value_spread))
+    scales = xp.where(clear, scales, xp.maximum(scales, unit / _LEEWAY))
+    return xp.minimum(scales.min(), _LEEWAY * xp.fmax(noise, pool.value_spread))

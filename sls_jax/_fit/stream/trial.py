@@ -153,7 +153,9 @@ def _carried(
     before, after = (each.centred() / xp.where(unit > 0, unit, 1)[None] for each in (here, there))
     both, first = xp.sum(before * after, 0), xp.sum(before**2, 0)
     slope = xp.clip(xp.nan_to_num(both.sum() / first.sum()), 0, 1)
-    explained = xp.clip(xp.nan_to_num(slope * (2 * both - slope * first).sum() / xp.sum(after**2)), 0, 1)
+    explained = xp.clip(
+        xp.nan_to_num(slope * (2 * both - slope * first).sum() / xp.sum(after**2)), 0, 1
+    )
     slopes = xp.fmin(slope, _OWN * xp.maximum(both / first, 0))
     draws = here.examples / xp.maximum(1 - explained * older, np.finfo(older.dtype).eps)
     return there.value + slope * older * (now.value - here.value), end._replace(
@@ -169,7 +171,11 @@ def _wider(setting: Setting, now: Iterate, pooled: jax.Array) -> jax.Array:
     most = xp.maximum(setting.chunks_for(needed / _FILLING), memory.drawn // _LONG)
     most = xp.minimum(most, setting.chunks_for(2 * pooled))
     most = xp.minimum(most, setting.objective.max_chunks // 4)
-    wider = xp.minimum(memory.window + memory.window // 4 + 1, most)
+    # Once the pool keeps its draws, the run is near its end, and more trials would only cost time.
+    steady = setting.chunks_for(pooled / 4) > memory.window
+    wider = xp.minimum(
+        memory.window + xp.where(steady, memory.window, memory.window // 4 + 1), most
+    )
     return xp.maximum(xp.where(wider > 4 * BLOCK, wider - wider % BLOCK, wider), memory.window)
 
 

@@ -40,7 +40,7 @@ def bucket_sums(
     xp, objective = namespace(*points), setting.objective
     groups = objective.chunking.groups
     slots = setting.options.shape.rows // groups
-    block = 1 if objective.finite else min(BLOCK, slots)
+    block = min(BLOCK, slots) if _by_draw(objective) else 1
     slots -= slots % block
     limits = xp.array([sample.start, sample.stop, len(points)], np.int32)
     ends = xp.array([points[0], points[-1]])
@@ -61,15 +61,13 @@ def _bucket_sums(
     """Whole blocks first, and then the chunks that are left over. Each chunk has a slot."""
     start, stop, ends = limits
     groups, size = objective.chunking.groups, points.shape[1]
-    by_chunk = jax.vmap(objective.unpenalised.group_sums, (None, 0))
-    by_shard = jax.vmap(by_chunk, (None, 1))
 
     def add(count: int, first: jax.Array, step: jax.Array, sums: Any) -> Any:
         index = first + step * count
         chunks = _read(objective, index + jnp.arange(count, dtype=jnp.int32))
 
         def at_end(end: jax.Array, sums: Any) -> Any:
-            sizes, values, gradients = by_shard(points[end], chunks)
+            sizes, values, gradients = _group_sums(objective, points[end], chunks)
             corner = 0 * end, end, (index - start) % slots, 0 * end, 0 * end
 
             def added(total: jax.Array, more: jax.Array) -> jax.Array:
@@ -95,6 +93,31 @@ def _bucket_sums(
     both = jnp.dstack([scalars[..., 1], gradients])
     both = jax.vmap(objective.with_penalty)(points, scalars[..., 0], both)
     return scalars.at[..., 1].set(both[..., 0]), both[..., 1:]
+
+
+def _group_sums(objective: Objective, x: jax.Array, chunks: Chunk) -> tuple[jax.Array, ...]:
+    """As `Objective.group_sums`, with the axes (shard, chunk, group)."""
+    if not _by_draw(objective):
+        by_chunk = jax.vmap(objective.unpenalised.group_sums, (None, 0))
+        return jax.vmap(by_chunk, (None, 1))(x, chunks)
+
+    def loss(x: jax.Array, draw: Any) -> jax.Array:
+        with jax.default_matmul_precision(objective.precision):
+            params = objective.layout.unflatten(x)
+            return objective.terms.of_example(params, draw, objective.args).astype(x.dtype)
+
+    # Under nested vmaps, XLA's matrix products can be ten times slower than under one.
+    draws = jax.tree.map(lambda leaf: leaf.reshape(chunks[1].size, *leaf.shape[3:]), chunks[0])
+    values, gradients = jax.vmap(jax.value_and_grad(loss), (None, 0))(
+        objective.per_replica(x), draws
+    )
+    found = jnp.ones_like(values), values, gradients
+    return tuple(part.reshape(1, len(chunks[1]), -1, *part.shape[1:]) for part in found)
+
+
+def _by_draw(objective: Objective) -> bool:
+    """Whether each draw has a gradient of its own. Only then is a chunk too small to be quick."""
+    return not objective.finite and objective.chunking.group_size == 1
 
 
 def _read(objective: Objective, indices: jax.Array) -> Chunk:

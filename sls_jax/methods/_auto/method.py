@@ -63,16 +63,17 @@ class Auto(Method):
         return float(np.finfo(dtype).eps) if finite else super()._default_tol(finite, dtype)
 
     def _options(self, objective: Objective) -> stream.Options:
-        layout = objective.layout
-        pairs = max(2, min(self._pairs, sizes.entries(layout, self.memory_bytes) // layout.size))
-        return stream.Options(self._shape(objective), pairs, self._accuracy)
+        return stream.Options.of(objective, self.memory_bytes)._replace(accuracy=self._accuracy)
 
     def _start(self, objective: Objective, x: jax.Array) -> Iterate:
         xp, options = namespace(x), self._options(objective)
         if not objective.finite:
             return stream.start(objective, x, options)
         wanted = next_size(objective, xp.int32(0 if self._subsample else objective.max_chunks))
-        curvature = Curvature.empty(options.shape, options.pairs, x)
+        pairs = max(
+            2, min(self._pairs, sizes.entries(objective.layout, self.memory_bytes) // len(x))
+        )
+        curvature = Curvature.empty(self._shape(objective), pairs, x)
         course = Course.start(x, curvature, Verdict.none(x))
         drawing = (
             stream.start(objective, x, options).memory if objective.size >= self._vast else None
@@ -106,6 +107,9 @@ class Auto(Method):
         if isinstance(memory, stream.Memory):
             return stream.findings(memory)
         return memory.course.verdict.findings
+
+    def _value_error(self, memory: stream.Memory) -> jax.Array:
+        return stream.value_error(memory)
 
     def _move(
         self, objective: Objective, now: Iterate, key: Any, room: jax.Array, tol: jax.Array
