@@ -27,7 +27,7 @@ class Program:
     mean: Callable  # a vector -> the expectation of the loss, without the L1 penalty
     bounds: tuple = (-np.inf, np.inf)
     l1: float = 0.0
-    smooth: bool = True  # False if a draw's loss jumps, or the mean is nowhere finite
+    smooth: bool = True  # False if a draw's loss has jumps, or the mean has kinks
 
     @property
     def options(self):
@@ -232,8 +232,20 @@ def posted_price():
     )
 
 
+def penalty_in_loss():
+    """The lasso with its penalty written into the loss, so the mean itself has kinks."""
+    plain = lasso()
+    return Program(
+        lambda w, z: plain.loss(w, z) + plain.l1 * jnp.sum(abs(w)),
+        plain.start,
+        plain.draw,
+        plain.value,
+        smooth=False,
+    )
+
+
 # These were in view while the test was written.
 SEEN = (
     *(stock, long_only, cvar, kelly, fire, capped_orders),
-    *(lasso, rare_claim, appointments, logit_price, fine, posted_price),
+    *(lasso, rare_claim, appointments, logit_price, fine, posted_price, penalty_in_loss),
 )

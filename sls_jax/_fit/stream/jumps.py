@@ -18,17 +18,24 @@ from sls_jax._objective.mean_loss import Sample
 
 class Comparison(NamedTuple):
     agree: jax.Array
-    differ: jax.Array  # neither, if the draws could not tell
-    inert: jax.Array  # the entries in which no draw had a gradient, anywhere on the segment
-    s: jax.Array  # the segment
-    sample: Sample  # the next to use
+    strikes: jax.Array  # clear differences. The second is on a shorter segment, and is believed
+    inert: jax.Array  # the entries in which no draw had a gradient at either end
+    share: jax.Array  # of the segment, for the next comparison
+    sample: Sample  # and its draws
     cost: jax.Array  # in chunks
+
+    @property
+    def differ(self) -> jax.Array:
+        return self.strikes >= 2
 
 
 def compared(
-    secants: Secants, s: jax.Array, first: Sample, delta_squared: jax.Array, room: jax.Array
+    secants: Secants, s: jax.Array, first: Sample, accuracy: jax.Array, room: jax.Array
 ) -> Comparison:
-    """New draws are doubled until the difference is clear, or known to within `delta_squared`."""
+    """New draws are doubled until the difference is clear, or is known to within `accuracy`.
+
+    That has the part of δ² in the paper's demand on function estimates.
+    """
     xp, setting = namespace(s), secants.setting
 
     def going(now: Comparison) -> jax.Array:
@@ -36,29 +43,34 @@ def compared(
         return ~now.agree & ~now.differ & affordable
 
     def measured(now: Comparison) -> Comparison:
-        (a, b), (start, stop, _) = secants.ends(now.s), now.sample
+        (a, b), (start, stop, _) = secants.ends(now.share * s), now.sample
         sizes, values, gradients = bucket_sums(setting, now.sample, a, b)
         middle = bucket_sums(setting, now.sample, (a + b) / 2)[2][0]
-        slopes, draws = gradients @ (b - a), sizes.sum()
-        trapezoid = (slopes[0] + slopes[1]) / 2
+        trapezoid = (gradients[0] + gradients[1]) @ (b - a) / 2
         simpson = (trapezoid + 2 * middle @ (b - a)) / 3
-        differences = values[1] - values[0] - simpson
+        differences, draws = values[1] - values[0] - simpson, sizes.sum()
         mean = differences.sum() / draws
         error = norm(differences - sizes * mean) / draws
         # The rule's own error, and that of rounding, are no sign of a jump.
-        excused = abs((simpson - trapezoid).sum()) + transition.round_off(abs(values[0]).sum())
+        excused = abs((simpson - trapezoid).sum()) + transition.round_off(
+            abs(values[0]).sum() + abs(values[1]).sum()
+        )
         beyond, finite = abs(mean) - excused / draws, xp.isfinite(mean)
-        # Draws that all agree hide no jump from the trials, and their rounding does not average out.
+        # Draws that are all alike hide no jump from trials, and their rounding does not cancel.
         spread = norm(values - sizes[None] * values.sum(1, keepdims=True) / draws)
-        alike = (spread <= transition.round_off(norm(values))).all() & finite
+        alike = finite & (spread <= transition.round_off(norm(values))).all()
+        agree = alike | (beyond + 2 * error <= 2 * now.share * accuracy)
+        differ = ~agree & (beyond - CLEAR * error > now.share * accuracy)
         return Comparison(
-            agree=alike | (beyond + 2 * error <= 2 * delta_squared),
-            differ=~alike & (beyond - CLEAR * error > delta_squared),
+            agree=agree,
+            strikes=now.strikes + differ,
             inert=~gradients.any((0, 1)),
-            s=xp.where(finite, now.s, now.s / 4),
+            share=xp.where(finite & ~differ, now.share, now.share / 4),
             sample=Sample(stop, stop + 2 * (stop - start)),
             cost=now.cost + 3 * (stop - start),
         )
 
-    no = xp.bool_(False)
-    return while_loop(going, measured, Comparison(no, no, s != s, s, first, xp.int32(0)))
+    none, whole = xp.int32(0), xp.ones_like(accuracy)
+    return while_loop(
+        going, measured, Comparison(xp.bool_(False), none, s != s, whole, first, none)
+    )

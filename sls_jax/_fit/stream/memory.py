@@ -62,6 +62,15 @@ class Pool(NamedTuple):
     def value_error(self) -> jax.Array:
         return self.value_spread / self.draws**0.5
 
+    @property
+    def doubt(self) -> jax.Array:
+        """How far each entry of the gradient may be off."""
+        return CLEAR * self.spread / self.draws**0.5
+
+    @property
+    def noiseless(self) -> jax.Array:
+        return (self.spread <= transition.round_off(self.gradient)).all()
+
 
 class Memory(NamedTuple):
     drawn: jax.Array  # chunks so far
@@ -133,14 +142,20 @@ class Setting(NamedTuple):
         if self.options.absolute:
             return self.tol
         least = xp.minimum(self.tol, np.finfo(now.x.dtype).eps) * exact.size
-        return xp.fmax(self.tol * _scale(now), xp.maximum(least, transition.FLOOR))
+        return xp.fmax(self.tol * _scale(now), xp.maximum(least, np.finfo(least.dtype).tiny))
+
+    def movable(self, x: jax.Array) -> jax.Array:
+        """The entries that are neither padding nor fixed by their bounds."""
+        bounds = self.objective.constraints
+        real = namespace(x).arange(len(x)) < sum(self.objective.layout.sizes)
+        return real if bounds is None else real & (bounds.lower < bounds.upper)
 
     def face(self, x: jax.Array, gradient: jax.Array) -> Face:
-        xp, constraints = namespace(x), self.objective.constraints
-        if constraints is not None:
-            return constraints.face(x, gradient)
-        unbounded = xp.full_like(x, np.inf)
-        return Face(-unbounded, unbounded, gradient, xp.ones(len(x), bool))
+        if self.objective.constraints is not None:
+            face = self.objective.constraints.face(x, gradient)
+            return face._replace(free=face.free & self.movable(x))
+        unbounded = namespace(x).full_like(x, np.inf)
+        return Face(-unbounded, unbounded, gradient, self.movable(x))
 
     def longest(self, x: jax.Array) -> jax.Array:
         """The step in each entry beyond which no quadratic model is to be trusted."""

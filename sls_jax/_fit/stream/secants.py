@@ -15,15 +15,16 @@ from sls_jax._fit.stream.memory import Setting
 from sls_jax._fit.stream.windows import standard_error, swept
 from sls_jax._objective.mean_loss import Sample
 
-CALIBRATIONS = 5  # at most. Each costs two sweeps
+CALIBRATIONS = 6  # at most. Each costs two sweeps
 _ROUNDS = 3  # products for each parameter. A quadratic needs one, so more would only follow a bend
 _ULPS = 256  # the least length of a secant, so that rounding does not turn it
 
 
 class Solution(NamedTuple):
     u: jax.Array
-    energy: jax.Array  # bᵀH⁻¹b. Infinite if the solve failed, or met negative curvature
-    sweeps: jax.Array
+    energy: jax.Array  # bᵀH⁻¹b. Infinite if the solve failed
+    negative: jax.Array  # whether it met negative curvature. u is then a secant along that
+    cost: jax.Array  # in chunks
 
 
 class Secants(NamedTuple):
@@ -31,6 +32,13 @@ class Secants(NamedTuple):
     x: jax.Array
     sample: Sample
     span: jax.Array  # sᵀMs of each secant s, where M is the model of H
+
+    @property
+    def chunks(self) -> Any:
+        return self.sample.stop - self.sample.start
+
+    def widened(self, chunks: jax.Array) -> "Secants":
+        return self._replace(sample=Sample(self.sample.start, self.sample.start + chunks))
 
     def ends(self, s: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Two points that lie `s` apart: x and x + s, shifted as far as the bounds demand."""
@@ -59,31 +67,38 @@ class Secants(NamedTuple):
         y = after.gradient - before.gradient + 0 * (after.value + before.value)
         return y / length, doubt / length
 
-    def calibrated(self, p: jax.Array, pMp: jax.Array) -> tuple["Secants", jax.Array]:
-        """With the span at which the loss along ±p bends by this one. Also returns the sweeps.
+    def calibrated(
+        self, p: jax.Array, pMp: jax.Array, widest: jax.Array
+    ) -> tuple["Secants", jax.Array]:
+        """With the span at which the loss along ±p bends by this one, and draws enough to see it.
 
-        A secant that reaches a wall overstates the curvature. A short one crosses too few kinks.
+        A secant that reaches a wall overstates the curvature, and a short one crosses too few
+        kinks. The sample grows to `widest` chunks at most. Also returns the cost.
         """
         xp = namespace(p)
 
         def measured(carry: Any) -> Any:
-            tries, now = carry[0], self._replace(span=carry[1])
+            tries, _, span, chunks, cost = carry
+            now = self._replace(span=span).widened(chunks)
             length = now.length(p, pMp)
-            across = self._replace(x=self.x - length * p, span=4 * now.span)
-            ratio = length**2 * (p @ across.product(p, pMp)[0]) / self.span
-            fits = (ratio <= 2) & (ratio >= 1 / 4)
+            Hp, doubt = now._replace(x=self.x - length * p, span=4 * span).product(p, pMp)
+            ratio = length**2 * (p @ Hp) / self.span
             factor = xp.where(xp.isfinite(ratio), xp.clip(1 / abs(ratio), 1 / 16, 16), 1 / 4)
-            span = xp.where(fits, now.span, factor * now.span)
-            return tries + 1, span, self._replace(span=span).length(p, pMp) != length
+            rough = (3 * doubt >= abs(p @ Hp)) & (chunks < widest)
+            fits = (ratio <= 2) & (rough | (ratio >= 1 / 4))
+            span = xp.where(fits, span, factor * span)
+            going = (rough & fits) | (now._replace(span=span).length(p, pMp) != length)
+            wider = xp.where(rough & fits, xp.minimum(4 * chunks, widest), chunks)
+            return tries + 1, going, span, wider, cost + 2 * chunks
 
-        first = xp.int32(0), self.span, p.any()
-        tries, span, _ = while_loop(lambda c: (c[0] < CALIBRATIONS) & c[2], measured, first)
-        return self._replace(span=span), 2 * tries
+        first = xp.int32(0), p.any(), self.span, self.chunks, xp.int32(0)
+        *_, span, chunks, cost = while_loop(lambda c: (c[0] < CALIBRATIONS) & c[1], measured, first)
+        return self._replace(span=span).widened(chunks), cost
 
     def solved(
         self, b: jax.Array, free: jax.Array, M_inverse: Callable, room: jax.Array
     ) -> Solution:
-        """Among the `free` entries, in at most `room` sweeps.
+        """Among the `free` entries, in at most `room` chunks.
 
         Curvature within its error of zero ends the solve, and counts as being that error.
         """
@@ -104,16 +119,18 @@ class Secants(NamedTuple):
         def small(now: Iteration) -> jax.Array:
             return now.r[:size] @ M_inverse(now.r[:size]) <= floor
 
-        most = xp.minimum(_ROUNDS * size + 2, room // 2 - 1)
+        most = xp.minimum(_ROUNDS * size + 2, room // (2 * self.chunks) - 1)
         end = conjugate_gradients(times, xp.concatenate([b, zeros]), preconditioned, small, most)
         u, (p, Mp) = end.x[:size], end.p.reshape(2, size)
         energy = xp.where(small(end) | end.indefinite, abs(b @ u), np.inf)
+
+        cost = 2 * self.chunks * (end.products + end.indefinite)
 
         def along_flat() -> Solution:
             (Hp, doubt), length = self.product(p, p @ Mp), self.length(p, p @ Mp)
             negative = ~(p @ Hp >= -2 * doubt - self.span / (64 * length**2))
             multiple = xp.where(negative, np.inf, end.ry / doubt)
-            step = xp.fmin(multiple, length) * p
-            return Solution(u + step, energy + multiple * end.ry, 2 * end.products + 2)
+            step = xp.where(xp.isfinite(multiple), u + multiple * p, length * p)
+            return Solution(step, energy + multiple * end.ry, negative, cost)
 
-        return cond(end.indefinite, along_flat, lambda: Solution(u, energy, 2 * end.products))
+        return cond(end.indefinite, along_flat, lambda: Solution(u, energy, end.indefinite, cost))

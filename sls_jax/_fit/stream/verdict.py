@@ -13,7 +13,6 @@ step from g ends with a gap of about Σλᵢχᵢ²/n. A point passes if all of 
 The test goes in rounds. Each adds draws at the same point, until there are as many as 2 demands.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -23,9 +22,9 @@ from sls_jax._core import transition
 from sls_jax._core.backend import cond, namespace, norm, select, while_loop
 from sls_jax._core.result import Status
 from sls_jax._fit.arbitrary import arbitrary
+from sls_jax._fit.conjugate_gradients import Linear
 from sls_jax._fit.moves import Findings, Iterate, Move
 from sls_jax._fit.preconditioner import Preconditioner
-from sls_jax._fit.quasi_newton import Curvature
 from sls_jax._fit.sketch import Sketch
 from sls_jax._fit.stream import jumps
 from sls_jax._fit.stream.memory import CLEAR, MARGIN, PATIENCE, Pool, Setting, changed
@@ -36,13 +35,13 @@ from sls_jax._objective.mean_loss import Sample
 
 _SIGHTINGS = 6  # expected, of an event whose chance is `tol`. It is then missed once in 400 tests
 _DRAWS = 2**12, 2**24  # the least and the most that this may ask for
-_SECANT_DRAWS, _SECANT_SHARE = 512, 64  # secants have so many draws, or one in so many of the n
-_NOISES = 32  # vectors, which give a trace to within a quarter
+_SECANT_DRAWS, _SECANT_SHARE = 512, 128  # secants begin with so many, or one in so many of the n
 _WIDE = 4  # times the secants' draws, for what is measured only once
+_NOISES = 32  # vectors, which give a trace to within a quarter
 _GROWTH = 1.25  # of the draws over those that seem needed, so that one round is usually enough
 _SPAN = 4  # tolerances. A secant's far end then lies at twice the gap that is tolerated
-_FIXED_SWEEPS = 2 + 4 * CALIBRATIONS + 5 * _WIDE  # of the secants' draws, besides the two solves
-_LEAST_SWEEPS = _FIXED_SWEEPS + 16
+_SWEEPS = 2 + 4 * CALIBRATIONS + 5 * _WIDE  # of the secants' draws at most, besides the solves
+_SOLVES = 16  # sweeps, at least
 
 
 class _Sizes(NamedTuple):
@@ -51,36 +50,31 @@ class _Sizes(NamedTuple):
     new: jax.Array
     secants: jax.Array
     values: jax.Array
-    reserved: jax.Array  # for all but the solves
+
+    @classmethod
+    def of(cls, setting: Setting, now: Iterate) -> "_Sizes":
+        xp, memory = namespace(now.x), now.memory
+        least = xp.clip(_SIGHTINGS / setting.tol, *_DRAWS)
+        guess = xp.where(memory.tested > 0, 0, MARGIN * memory.noise / setting.allowed(now))
+        draws = xp.fmin(xp.fmax(_GROWTH * guess, memory.wanted), MARGIN * memory.pool.draws)
+        draws = xp.maximum(xp.maximum(draws, least), _GROWTH * memory.tested)
+        new = setting.chunks_for(draws - memory.tested)
+        secants = setting.chunks_for(xp.maximum(draws / _SECANT_SHARE, _SECANT_DRAWS))
+        secants = xp.clip(new // _WIDE, 1, secants)
+        return cls(xp.maximum(new, _WIDE), secants, setting.chunks_for(least / _SIGHTINGS))
 
 
 def is_due(setting: Setting, now: Iterate, room: jax.Array) -> jax.Array:
     def affordable() -> jax.Array:
-        sizes = _sizes(setting, now)
-        return room - sizes.reserved >= (_LEAST_SWEEPS - _FIXED_SWEEPS) * sizes.secants
+        new, secants, values = _Sizes.of(setting, now)
+        return (room - now.memory.doubted - new - 3 * values) // secants >= _SWEEPS + _SOLVES
 
     return cond(now.memory.ready, affordable, lambda: now.memory.ready)
 
 
-def _least_draws(setting: Setting) -> jax.Array:
-    return namespace(setting.tol).clip(_SIGHTINGS / setting.tol, *_DRAWS)
-
-
-def _sizes(setting: Setting, now: Iterate) -> _Sizes:
-    xp, memory, least = namespace(now.x), now.memory, _least_draws(setting)
-    guess = xp.where(memory.tested > 0, 0, _GROWTH * MARGIN * memory.noise / setting.allowed(now))
-    draws = xp.fmin(xp.fmax(guess, memory.wanted), 8 * memory.pool.draws)
-    draws = xp.maximum(xp.maximum(draws, least), _GROWTH * memory.tested)
-    new = setting.chunks_for(draws - memory.tested)
-    secants = setting.chunks_for(xp.maximum(draws / _SECANT_SHARE, _SECANT_DRAWS))
-    secants = xp.minimum(secants, xp.maximum(new // _WIDE, 1))
-    values = setting.chunks_for(least / _SIGHTINGS)
-    return _Sizes(new, secants, values, memory.doubted + new + _FIXED_SWEEPS * secants + 3 * values)
-
-
 def tested(setting: Setting, now: Iterate, room: jax.Array) -> tuple[Iterate, Move]:
     """One round, in at most `room` chunks."""
-    xp, memory, sizes = namespace(now.x), now.memory, _sizes(setting, now)
+    xp, memory, sizes = namespace(now.x), now.memory, _Sizes.of(setting, now)
     doubted = Sample(0 * memory.doubted, memory.doubted)
     cleared = cond(
         memory.doubted > 0,
@@ -130,80 +124,58 @@ def _judged(
 ) -> tuple[Iterate, jax.Array, jax.Array]:
     """Also returns a status, and the chunks that were evaluated."""
     xp, (x, value, _, memory), pool = namespace(now.x), now, now.memory.pool
-    first, shape = memory.drawn - sizes.new, setting.options.shape
-    wide = Sample(first, first + _WIDE * sizes.secants)
-    now = changed(now, decrease=_decrease(setting, now, wide))
-    real = xp.arange(len(x)) < sum(setting.objective.layout.sizes)
-    face, doubt = setting.face(x, pool.gradient), CLEAR * pool.spread / pool.draws**0.5
-    free = real & face.free
-    unsure = real & (setting.face(x, pool.gradient - doubt).free | face.free)
-    unsure |= real & setting.face(x, pool.gradient + doubt).free
-
-    # The gap that comes of rounding x is tolerated in any case.
+    first, face = memory.drawn - sizes.new, setting.face(x, pool.gradient)
     secants = Secants(setting, x, Sample(first, first + sizes.secants), 0 * value)
+    now = changed(now, decrease=_decrease(now, secants))
+    # The gap that comes of rounding x is tolerated in any case.
     rounding = 2 * np.finfo(x.dtype).eps * x * arbitrary(x, 0)
     coarse = xp.nan_to_num(rounding @ secants.product(rounding, 1 + 0 * value)[0], posinf=0)
     allowed = xp.maximum(setting.allowed(now), coarse)
+    resolved = np.finfo(x.dtype).eps ** (2 / 3) * pool.value_spread + transition.FLOOR
+    span = _SPAN * xp.maximum(allowed, resolved)
+    unsure = face.free | setting.face(x, pool.gradient - pool.doubt).free
+    unsure |= setting.face(x, pool.gradient + pool.doubt).free
+    model = _inverse(setting, now, unsure, allowed)
 
-    # The model's units may date from a point with far larger gradients. It is then blind to these
-    # entries, so one whose slope stands clear of its noise gets today's unit too.
-    steep = free & (abs(face.gradient) > doubt)
-    units = xp.where(steep, xp.hypot(pool.spread, face.gradient), np.inf)
-    weight = allowed * xp.where(pool.spread > abs(face.gradient), pool.draws, 1) / (CLEAR * len(x))
-
-    def inverse(among: jax.Array) -> Callable[[jax.Array], jax.Array]:
-        solve = memory.curvature.preconditioning(shape, among).solve
-        return lambda r: among * (solve(among * r) + weight * (r / units) / units)
-
-    model, anywhere = inverse(unsure), memory.curvature.preconditioning(shape, real)
-    w = real * anywhere.units * arbitrary(x, 1)
-    # ξ has the covariance C. Where there is no noise, the solve only looks for a saddle.
-    noiseless = (pool.spread <= transition.round_off(pool.gradient)).all()
-    rows = found.weight * found.centred()
-    xi = unsure * xp.where(noiseless, w, _noise(rows, model, first))
-    span = _SPAN * xp.maximum(allowed, np.finfo(x.dtype).eps ** (2 / 3) * pool.value_spread)
-    secants, sweeps = secants._replace(span=span).calibrated(model(xi), xi @ model(xi))
-    spare = (room - 3 * sizes.values) // sizes.secants - _FIXED_SWEEPS
+    room -= 3 * sizes.values
+    widest = xp.minimum(sizes.new // _WIDE, room // (_SWEEPS + _SOLVES))
+    xi = unsure * _noise(setting, now, found, model)
+    secants, cost = secants._replace(span=span).calibrated(model(xi), xi @ model(xi), widest)
+    spare = room - _SWEEPS * secants.chunks
     noise = secants.solved(xi, unsure, model, spare // 2)
-    total, largest = _eigenvalues(noise, rows, unsure.sum().astype(x.dtype))
     share = found.examples / pool.draws
-    measured = (1 - share) * memory.measured + share * xp.where(noiseless, 0, total + largest / 2)
+    measured = (1 - share) * memory.measured + share * _bound(noise, pool, found, unsure)
     now = changed(now, measured=xp.where(xp.isfinite(measured), measured, memory.measured))
     allowed = xp.maximum(setting.allowed(now), coarse)
     needed = MARGIN * measured / allowed
 
-    newton = secants.solved(-face.gradient, free, inverse(free), spare - noise.sweeps)
-    step, y, gap = _stepped(setting, now, newton, wide, model, unsure, allowed)
-    cost = (sweeps + noise.sweeps + newton.sweeps + 2 + 5 * _WIDE) * sizes.secants
+    inverse = _inverse(setting, now, face.free, allowed)
+    newton = secants.solved(-face.gradient, face.free, inverse, spare - noise.cost)
+    step, y, gap = _stepped(now, secants, newton, model, unsure, allowed)
+    cost += noise.cost + newton.cost + (2 + 2 * _WIDE) * sizes.secants + 3 * _WIDE * secants.chunks
     passes = (needed <= pool.draws) & (4 * gap <= allowed)
-    goes_on = xp.isfinite(needed) & (needed > pool.draws)
-    goes_on &= gap <= xp.maximum(allowed, MARGIN * measured / pool.draws)
+    goes_on = xp.isfinite(needed) & (needed > pool.draws) & (gap <= allowed * needed / pool.draws)
+    stuck = ~passes & ~goes_on & (memory.idle >= PATIENCE)
 
-    # A bias of the gradient that costs an eighth of the tolerance changes the value by this much.
-    accuracy = span / len(x) ** 0.5
-    p = real * anywhere.solve(w)
-    if setting.objective.constraints is not None:
-        p *= setting.objective.constraints.lower < setting.objective.constraints.upper
-    long, sweeps = secants._replace(span=16 * span).calibrated(p * (passes | ~goes_on), abs(p @ w))
-    s, cost = long.length(p, abs(p @ w)) * p, cost + sweeps * sizes.secants
-    values = Sample(memory.drawn, memory.drawn + sizes.values)
-    most = xp.minimum(room - cost, 3 * sizes.values + 6 * setting.chunks_for(pool.draws))
-    check = jumps.compared(secants, s, values, accuracy, most * (passes | ~goes_on))
-
+    secants, room = (
+        secants._replace(span=span).widened(sizes.secants),
+        room + 3 * sizes.values - cost,
+    )
+    check = _values(now, secants, sizes.values, room, passes | stuck)
     passes &= check.agree
     felt = memory.curvature.preconditioner.felt
-    inert = passes & free & check.inert & (pool.spread == 0) & (pool.gradient == 0)
-    too_coarse = passes & (setting.tol * abs(value) < coarse) & (64 * coarse < abs(value))
-    too_coarse &= coarse > setting.allowed(now)
-    findings = Findings(
-        too_coarse & (abs(x * w) >= abs(x * w).max() / 2), inert & felt, inert & ~felt
-    )
+    inert = passes & face.free & check.inert & (pool.spread == 0) & (pool.gradient == 0)
+    # A loss that is no larger than its rounding has a minimum of zero.
+    blurred = passes & (setting.tol * abs(value) < coarse) & (coarse < abs(value))
+    blurred &= coarse > setting.allowed(now)
+    blamed = abs(x * _units(setting, now))
+    findings = Findings(blurred & (blamed >= blamed.max() / 2), inert & felt, inert & ~felt)
     status = Status.first(
         (Status.DISCONTINUOUS, check.differ),
-        (Status.NO_EFFECT, findings.flat.any() | (inert == real).all()),
-        (Status.PRECISION, too_coarse),
+        (Status.NO_EFFECT, findings.flat.any() | (inert == setting.movable(x)).all() & inert.any()),
+        (Status.PRECISION, blurred),
         (Status.CONVERGED, passes),
-        (Status.STALLED, ~goes_on & (memory.idle >= 3 * PATIENCE)),
+        (Status.STALLED, stuck & (memory.idle >= 3 * PATIENCE)),
     )
     now = changed(
         now,
@@ -219,86 +191,126 @@ def _judged(
         return changed(after, pool=pool._replace(gradient=pool.gradient + y), tested=0 * value)
 
     def corrected() -> Iterate:
-        """The trials go on from Newton's step, with what the test has learned."""
-        curvature = cond(
-            steep.any(), lambda: _in_new_units(setting, now, found), lambda: memory.curvature
-        )
-        direction = xp.nan_to_num(
-            xp.where(noiseless & ~xp.isfinite(noise.energy), noise.u, newton.u)
-        )
-        return changed(
-            now._replace(search=now.search._replace(alpha=xp.ones_like(now.search.alpha))),
-            curvature=curvature.with_pair(shape, step, y, xp.bool_(False), face.free),
-            direction=direction * xp.where(direction @ face.gradient > 0, -1, 1).astype(x.dtype),
-        )
+        return _corrected(setting, now, found, select(noise.negative, noise.u, newton.u), step, y)
 
-    return (
-        cond(passes, moved, lambda: cond(goes_on, lambda: now, corrected)),
-        status,
-        cost + check.cost,
-    )
+    after = cond(passes, moved, lambda: cond(goes_on, lambda: now, corrected))
+    return after, status, cost + check.cost
 
 
-def _decrease(setting: Setting, now: Iterate, sample: Sample) -> jax.Array:
-    """The trials' own sum counts lucky windows and not unlucky ones."""
-    xp, memory = namespace(now.x), now.memory
-    here, origin = swept(setting, sample, now.x, memory.origin)
+def _decrease(now: Iterate, secants: Secants) -> jax.Array:
+    """Since the start. The trials' own sum counts lucky windows and not unlucky ones."""
+    memory, sample = now.memory, secants.widened(_WIDE * secants.chunks).sample
+    here, origin = swept(secants.setting, sample, now.x, memory.origin)
     offset = (memory.origin - now.x) @ (memory.pool.gradient - here.gradient)
     decrease = origin.value - here.value + offset
-    return xp.where(xp.isfinite(decrease), decrease, memory.decrease)
+    return select(namespace(offset).isfinite(decrease), decrease, memory.decrease)
 
 
-def _noise(rows: jax.Array, model: Callable[[jax.Array], jax.Array], seed: jax.Array) -> jax.Array:
+def _inverse(setting: Setting, now: Iterate, free: jax.Array, allowed: jax.Array) -> Linear:
+    """M⁻¹, the model of H⁻¹ among the `free` entries.
+
+    Its units may date from a point with far larger gradients. It is then blind to these entries, so
+    one whose slope stands clear of its noise gets today's unit too.
+    """
+    xp, pool = namespace(now.x), now.memory.pool
+    slope = abs(setting.face(now.x, pool.gradient).gradient)
+    units = xp.where(slope > pool.doubt, xp.hypot(pool.spread, slope), np.inf)
+    weight = allowed * xp.where(pool.spread > slope, pool.draws, 1) / (CLEAR * len(slope))
+    solve = now.memory.curvature.preconditioning(setting.options.shape, free).solve
+    return lambda r: free * (solve(free * r) + weight * (r / units) / units)
+
+
+def _units(setting: Setting, now: Iterate) -> jax.Array:
+    """A gradient of arbitrary signs, in which the model gives every entry the same weight."""
+    inner = now.memory.curvature.preconditioner
+    return setting.movable(now.x) * inner.unit * inner.diagonal**0.5 * arbitrary(now.x, 1)
+
+
+def _noise(setting: Setting, now: Iterate, found: Sketch, model: Linear) -> jax.Array:
     """A vector ξ with the covariance C, scaled so that ξᵀM⁻¹ξ has its mean, tr(M⁻¹C).
 
-    The estimate ξᵀH⁻¹ξ of tr(H⁻¹C) then varies only as far as M is unlike H.
+    Hutchinson's estimate ξᵀH⁻¹ξ of tr(H⁻¹C) then varies only as far as M is unlike H. If there is
+    no noise, any vector will do to look for a saddle.
     """
-    xp = namespace(rows)
+    xp, rows = namespace(now.x), found.weight * found.centred()
 
     def drawn(carry: Any) -> Any:
-        xi = xp.sign(arbitrary(rows[:, 0], seed + carry[0])) @ rows
+        xi = xp.sign(arbitrary(rows[:, 0], now.memory.drawn + carry[0])) @ rows
         return carry[0] + 1, carry[1] + xi @ model(xi), xi
 
-    first = xp.int32(0), 0 * rows[0, 0], 0 * rows[0]
+    first = xp.int32(0), 0 * found.value, 0 * now.x
     _, total, xi = while_loop(lambda carry: carry[0] < _NOISES, drawn, first)
-    return xp.nan_to_num(xi * (total / _NOISES / (xi @ model(xi))) ** 0.5)
+    xi = xp.nan_to_num(xi * (total / _NOISES / (xi @ model(xi))) ** 0.5)
+    return xp.where(now.memory.pool.noiseless, _units(setting, now), xi)
 
 
-def _eigenvalues(noise: Solution, rows: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The sum of the λs by Hutchinson's estimator, and the largest by a Rayleigh quotient."""
-    xp = namespace(rows)
-    largest = xp.nan_to_num(norm(rows @ noise.u) ** 2 / noise.energy) / 2
-    total = xp.clip(noise.energy / 2, largest, count * largest)
-    return xp.where(xp.isfinite(noise.energy), total, np.inf), largest
+def _bound(noise: Solution, pool: Pool, found: Sketch, unsure: jax.Array) -> jax.Array:
+    """Σλ + max λ/2. The largest is a Rayleigh quotient, after one step of the power method."""
+    xp = namespace(unsure)
+    largest = (
+        xp.nan_to_num((found.weight * norm(found.centred() @ noise.u)) ** 2 / noise.energy) / 2
+    )
+    total = xp.clip(noise.energy / 2, largest, unsure.sum(dtype=largest.dtype) * largest)
+    failed = noise.negative | ~(xp.isfinite(noise.energy) | pool.noiseless)
+    return xp.where(failed, np.inf, xp.where(pool.noiseless, 0, total + largest / 2))
 
 
 def _stepped(
-    setting: Setting,
     now: Iterate,
+    secants: Secants,
     newton: Solution,
-    sample: Sample,
-    model: Callable[[jax.Array], jax.Array],
+    model: Linear,
     unsure: jax.Array,
     allowed: jax.Array,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The step to take, the change of the gradient over it, and the gap that it leaves."""
-    xp, x, gradient = namespace(now.x), now.x, now.memory.pool.gradient
-    face, gap = setting.face(x, gradient), newton.energy / 2
-    point = face.project(x + xp.nan_to_num(newton.u))
+    xp, x, gradient, setting = namespace(now.x), now.x, now.memory.pool.gradient, secants.setting
+    face, gap, u = setting.face(x, gradient), newton.energy / 2, xp.nan_to_num(newton.u)
     reach = xp.clip(xp.nan_to_num((allowed / gap) ** 0.5), 2, 1e6)
-    far = face.project(x + reach * xp.nan_to_num(newton.u))
+    point, far = face.project(x + u), face.project(x + reach * u)
+    sample = secants.widened(_WIDE * secants.chunks).sample
     (here, there), (beyond,) = swept(setting, sample, x, point), swept(setting, sample, far)
     y = there.gradient - here.gradient + 0 * there.value
-    end = setting.face(point, gradient + y)
-    left = gap * (end.gradient @ model(end.gradient)) / (face.gradient @ model(face.gradient))
-    better = (left < gap) & ~((end.gradient != 0) & ~unsure).any() & (gap <= 4 * allowed)
+    end = setting.face(point, gradient + y).gradient
+    left = gap * (end @ model(end)) / (face.gradient @ model(face.gradient))
+    better = (left < gap) & (gap <= 4 * allowed) & ~((end != 0) & ~unsure).any()
+    # If the loss still falls where the model has it rising by the tolerance, the model is wrong.
     falling = setting.face(far, gradient + beyond.gradient - here.gradient).gradient @ (far - x) < 0
-    falling &= (far != point).any() & (2 * gap * reach > allowed / 64)
+    falling &= (far != point).any() & (128 * gap * reach > allowed)
     gap = xp.where(falling, xp.maximum(gap, allowed), xp.where(better, left, gap))
     return better * (point - x), xp.where(better, y, 0), gap
 
 
-def _in_new_units(setting: Setting, now: Iterate, found: Sketch) -> Curvature:
-    yes, shape = namespace(now.x).bool_(True), setting.options.shape
-    curvature = now.memory.curvature._replace(preconditioner=Preconditioner.empty(shape, 0 * now.x))
-    return curvature.with_sketch(shape, found, yes, yes, True)
+def _values(
+    now: Iterate, secants: Secants, chunks: jax.Array, room: jax.Array, wanted: jax.Array
+) -> jumps.Comparison:
+    """Compare values with gradients, if that is `wanted`, on a segment that moves every entry."""
+    xp, setting, memory = namespace(now.x), secants.setting, now.memory
+    w, movable = _units(setting, now), setting.movable(now.x)
+    p = wanted * movable * memory.curvature.preconditioning(setting.options.shape, movable).solve(w)
+    # The segment is four secants long, so that a jump that matters is crossed a dozen times.
+    long, cost = secants._replace(span=16 * secants.span).calibrated(p, abs(p @ w), secants.chunks)
+    room = wanted * xp.minimum(room - cost, 45 * chunks + 6 * setting.chunks_for(memory.pool.draws))
+    # Along it, a bias of the gradient that costs an eighth of the tolerance changes the value so.
+    accuracy = secants.span / len(p) ** 0.5
+    sample = Sample(memory.drawn, memory.drawn + chunks)
+    check = jumps.compared(secants, long.length(p, abs(p @ w)) * p, sample, accuracy, room)
+    return check._replace(cost=check.cost + cost)
+
+
+def _corrected(
+    setting: Setting, now: Iterate, found: Sketch, u: jax.Array, step: jax.Array, y: jax.Array
+) -> Iterate:
+    """The trials go on along u, with what the test has learned, and in today's units."""
+    xp, shape, pool = namespace(now.x), setting.options.shape, now.memory.pool
+    face, curvature, yes = setting.face(now.x, pool.gradient), now.memory.curvature, xp.bool_(True)
+    blank = curvature._replace(preconditioner=Preconditioner.empty(shape, 0 * now.x))
+    steep = (abs(face.gradient) > pool.doubt).any()
+    curvature = cond(
+        steep, lambda: blank.with_sketch(shape, found, yes, yes, True), lambda: curvature
+    )
+    return changed(
+        now._replace(search=now.search._replace(alpha=xp.ones_like(now.search.alpha))),
+        curvature=curvature.with_pair(shape, step, y, ~yes, face.free),
+        direction=xp.nan_to_num(xp.where(u @ face.gradient > 0, -u, u)),
+    )
