@@ -194,6 +194,7 @@ def _planned(setting: Setting, now: Iterate, found: Sketch, anew: jax.Array) -> 
     better |= gap < noise / pool.draws
     idle = xp.where(better.any(), 0, memory.idle + 1)
     near = (2 * (gap + noise / pool.draws) <= allowed) & (pool.draws >= memory.least)
+    near &= now.search.accepted | now.search.skipped  # a rejection shows that the model is wrong
     return changed(
         now,
         records=xp.where(better, xp.array([-memory.decrease, gap]), memory.records),

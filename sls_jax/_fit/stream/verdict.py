@@ -151,7 +151,7 @@ def _judged(
 
     inverse = _inverse(setting, now, face.free, allowed)
     newton = secants.solved(-face.gradient, face.free, inverse, spare - noise.cost)
-    step, y, gap = _stepped(now, secants, newton, model, unsure, allowed)
+    step, y, better, gap = _stepped(now, secants, newton, model, unsure, allowed)
     cost += noise.cost + newton.cost + (2 + 2 * _WIDE) * sizes.secants + 3 * _WIDE * secants.chunks
     passes = (needed <= pool.draws) & (4 * gap <= allowed)
     goes_on = xp.isfinite(needed) & (needed > pool.draws) & (gap <= allowed * needed / pool.draws)
@@ -182,13 +182,14 @@ def _judged(
         drawn=check.sample.start,
         findings=findings,
         ready=goes_on,
-        wanted=xp.where(goes_on, _GROWTH * needed, pool.draws),
+        wanted=_GROWTH * xp.where(goes_on, needed, pool.draws),
         least=xp.where(goes_on, needed / 4, _GROWTH * pool.draws),
     )
 
     def moved() -> Iterate:
         after = now._replace(x=face.project(x + step), value=value + step @ (face.gradient + y / 2))
-        return changed(after, pool=pool._replace(gradient=pool.gradient + y), tested=0 * value)
+        after = changed(after, pool=pool._replace(gradient=pool.gradient + y))
+        return changed(select(better, after, now), tested=0 * value)
 
     def corrected() -> Iterate:
         return _corrected(setting, now, found, select(noise.negative, noise.u, newton.u), step, y)
@@ -262,8 +263,8 @@ def _stepped(
     model: Linear,
     unsure: jax.Array,
     allowed: jax.Array,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The step to take, the change of the gradient over it, and the gap that it leaves."""
+) -> tuple[jax.Array, ...]:
+    """The step, the change of the gradient over it, whether to take it, and the gap then left."""
     xp, x, gradient, setting = namespace(now.x), now.x, now.memory.pool.gradient, secants.setting
     face, gap, u = setting.face(x, gradient), newton.energy / 2, xp.nan_to_num(newton.u)
     reach = xp.clip(xp.nan_to_num((allowed / gap) ** 0.5), 2, 1e6)
@@ -278,7 +279,7 @@ def _stepped(
     falling = setting.face(far, gradient + beyond.gradient - here.gradient).gradient @ (far - x) < 0
     falling &= (far != point).any() & (128 * gap * reach > allowed)
     gap = xp.where(falling, xp.maximum(gap, allowed), xp.where(better, left, gap))
-    return better * (point - x), xp.where(better, y, 0), gap
+    return point - x, y, better, gap
 
 
 def _values(
