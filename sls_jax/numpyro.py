@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.flatten_util import ravel_pytree
 
 from sls_jax._core import optional_imports, trees
 from sls_jax._core.result import Result, Status
@@ -27,10 +28,8 @@ from sls_jax.methods._auto.method import Auto
 with optional_imports.needed("numpyro", "numpyro"):
     from numpyro import handlers, infer
     from numpyro.distributions import (
-        Delta,
         LowRankMultivariateNormal,
         MultivariateNormal,
-        biject_to,
     )
     from numpyro.infer.autoguide import AutoGuide
     from numpyro.optim import SGD, _NumPyroOptim  # SVI accepts only instances of the latter
@@ -54,11 +53,10 @@ _USE_SVI = "Run SVI with sls_jax.numpyro.optimizer(sls.adam_linesearch(total_ste
 class _Variational(Auto):
     """The default method, with a tolerance in nats and short steps in the guide's widths."""
 
-    widths: tuple[bool, ...] = ()  # for each leaf of the parameters
+    widths: bytes = b""  # a flag for each entry of the parameters
 
     def _options(self, objective: Objective) -> stream.Options:
-        layout = objective.layout
-        widths = np.pad(np.repeat(self.widths, layout.sizes), (0, layout.padding))
+        widths = np.pad(np.frombuffer(self.widths, bool), (0, objective.layout.padding))
         return super()._options(objective)._replace(absolute=True, widths=widths)
 
 
@@ -146,26 +144,23 @@ def _pop_options(kwargs: dict[str, Any], model: Callable, guide: Callable) -> di
     return {name: kwargs.pop(keyword, None) for name, keyword in spelled.items()}
 
 
-def _widths(svi: Any, start: PyTree, args: Any, kwargs: Any) -> tuple[bool, ...]:
-    """Which parameters do more than shift the guide's draws, so that their effect is random."""
+def _widths(svi: Any, start: PyTree, args: Any, kwargs: Any) -> bytes:
+    """Which entries do more than shift the guide's draws, so that their effect is random.
+
+    They set a width, or the mean of a site whose support is bounded. Both act as logarithms do.
+    """
 
     def effect(params: PyTree, key: jax.Array) -> jax.Array:
         guide = handlers.substitute(handlers.seed(svi.guide, key), svi.constrain_fn(params))
-        sites = _sites(guide, args, kwargs).values()
-        drawn = [site for site in sites if site["type"] == "sample" and site["fn"].has_rsample]
-        drawn = [site for site in drawn if not isinstance(site["fn"], Delta)]  # images of the rest
-        return sum((jnp.sum(_unconstrained(site)) for site in drawn), jnp.zeros(()))
+        sites = [site for site in _sites(guide, args, kwargs).values() if site["type"] == "sample"]
+        drawn, _ = ravel_pytree([site["value"] for site in sites if site["fn"].has_rsample])
+        return drawn @ jnp.linspace(1, 2, len(drawn))  # a simplex has a constant sum
 
-    twice = jax.jit(jax.vmap(jax.grad(effect), (None, 0)))
-    effects = jax.device_get(twice(start, jax.random.split(jax.random.key(0))))
-    return tuple(not np.allclose(pair[0], pair[1], rtol=1e-2) for pair in jax.tree.leaves(effects))
+    def gradient(key: jax.Array) -> jax.Array:
+        return ravel_pytree(jax.grad(effect)(start, key))[0]
 
-
-def _unconstrained(site: dict[str, Any]) -> jax.Array:
-    try:
-        return biject_to(site["fn"].support).inv(site["value"])
-    except NotImplementedError:  # a sphere has no such map
-        return site["value"]
+    effects = np.asarray(jax.jit(jax.vmap(gradient))(jax.random.split(jax.random.key(0), 4)))
+    return (~np.isclose(effects, effects[0], rtol=1e-3).all(0)).tobytes()
 
 
 def _sites(function: Callable, args: Any, kwargs: Any) -> dict[str, Any]:

@@ -69,7 +69,8 @@ class Pool(NamedTuple):
 
     @property
     def noiseless(self) -> jax.Array:
-        return (self.spread <= transition.round_off(self.gradient)).all()
+        """Sums of many equal gradients still differ by their rounding."""
+        return (self.doubt <= transition.round_off(self.gradient)).all()
 
 
 class Memory(NamedTuple):

@@ -41,11 +41,11 @@ class Secants(NamedTuple):
         return self._replace(sample=Sample(self.sample.start, self.sample.start + chunks))
 
     def ends(self, s: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Two points that lie `s` apart: x and x + s, shifted as far as the bounds demand."""
+        """Two points that lie `s` apart: x ± s/2, shifted as far as the bounds demand."""
         xp, x, bounds = namespace(s), self.x, self.setting.objective.constraints
         if bounds is None:
-            return x, x + s
-        a = xp.clip(x, bounds.lower - xp.minimum(s, 0), bounds.upper - xp.maximum(s, 0))
+            return x - s / 2, x + s / 2
+        a = xp.clip(x - s / 2, bounds.lower - xp.minimum(s, 0), bounds.upper - xp.maximum(s, 0))
         return bounds.project(a), bounds.project(a + s)
 
     def length(self, p: jax.Array, pMp: jax.Array) -> jax.Array:
@@ -70,7 +70,7 @@ class Secants(NamedTuple):
     def calibrated(
         self, p: jax.Array, pMp: jax.Array, widest: jax.Array
     ) -> tuple["Secants", jax.Array]:
-        """With the span at which the loss along ±p bends by this one, and draws enough to see it.
+        """With the span at which the loss along p bends by this one, and draws enough to see it.
 
         A secant that reaches a wall overstates the curvature, and a short one crosses too few
         kinks. The sample grows to `widest` chunks at most. Also returns the cost.
@@ -81,7 +81,7 @@ class Secants(NamedTuple):
             tries, _, span, chunks, cost = carry
             now = self._replace(span=span).widened(chunks)
             length = now.length(p, pMp)
-            Hp, doubt = now._replace(x=self.x - length * p, span=4 * span).product(p, pMp)
+            Hp, doubt = now.product(p, pMp)
             ratio = length**2 * (p @ Hp) / self.span
             factor = xp.where(xp.isfinite(ratio), xp.clip(1 / abs(ratio), 1 / 16, 16), 1 / 4)
             rough = (3 * doubt >= abs(p @ Hp)) & (chunks < widest)

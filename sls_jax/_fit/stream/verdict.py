@@ -39,7 +39,7 @@ _SECANT_DRAWS, _SECANT_SHARE = 512, 128  # secants begin with so many, or one in
 _WIDE = 4  # times the secants' draws, for what is measured only once
 _NOISES = 32  # vectors, which give a trace to within a quarter
 _GROWTH = 1.25  # of the draws over those that seem needed, so that one round is usually enough
-_SPAN = 4  # tolerances. A secant's far end then lies at twice the gap that is tolerated
+_SPAN = 16  # tolerances. Each end of a secant then lies at twice the gap that is tolerated
 _SWEEPS = 2 + 4 * CALIBRATIONS + 5 * _WIDE  # of the secants' draws at most, besides the solves
 _SOLVES = 16  # sweeps, at least
 
@@ -114,7 +114,7 @@ def _pooled(setting: Setting, now: Iterate, found: Sketch) -> Iterate:
     value = now.value + share * (found.value - now.value)
     value, pool = select(now.memory.tested > 0, (value, both), (found.value, new))
     # Windows must be wide enough to see the noise that these draws saw.
-    missed = (new.spread > CLEAR * old.spread + transition.round_off(new.gradient)).any()
+    missed = (new.spread > CLEAR * old.spread).any() & ~new.noiseless
     window = xp.maximum(now.memory.window, missed * setting.chunks_for(new.draws / 2))
     return changed(now._replace(value=value), pool=pool, tested=draws, window=window)
 
@@ -129,19 +129,22 @@ def _judged(
     now = changed(now, decrease=_decrease(now, secants))
     # The gap that comes of rounding x is tolerated in any case.
     rounding = 2 * np.finfo(x.dtype).eps * x * arbitrary(x, 0)
-    coarse = xp.nan_to_num(rounding @ secants.product(rounding, 1 + 0 * value)[0], posinf=0)
+    bend = secants.product(rounding, 1 + 0 * value)[0]
+    coarse = xp.nan_to_num(rounding @ bend, posinf=0)
     allowed = xp.maximum(setting.allowed(now), coarse)
     resolved = np.finfo(x.dtype).eps ** (2 / 3) * pool.value_spread + transition.FLOOR
     span = _SPAN * xp.maximum(allowed, resolved)
     unsure = face.free | setting.face(x, pool.gradient - pool.doubt).free
     unsure |= setting.face(x, pool.gradient + pool.doubt).free
-    model = _inverse(setting, now, unsure, allowed)
+    diagonal = xp.fmin(_today(setting, now, allowed), abs(rounding / bend))
+    model = _inverse(setting, now, unsure, diagonal)
 
     room -= 3 * sizes.values
     widest = xp.minimum(sizes.new // _WIDE, room // (_SWEEPS + _SOLVES))
     xi = unsure * _noise(setting, now, found, model)
-    secants, cost = secants._replace(span=span).calibrated(model(xi), xi @ model(xi), widest)
-    spare = room - _SWEEPS * secants.chunks
+    secants = secants._replace(span=span).widened(xp.where(pool.noiseless, 1, sizes.secants))
+    secants, cost = secants.calibrated(model(xi), xi @ model(xi), widest)
+    spare = room - _SWEEPS * xp.maximum(secants.chunks, sizes.secants)
     noise = secants.solved(xi, unsure, model, spare // 2)
     share = found.examples / pool.draws
     measured = (1 - share) * memory.measured + share * _bound(noise, pool, found, unsure)
@@ -149,7 +152,7 @@ def _judged(
     allowed = xp.maximum(setting.allowed(now), coarse)
     needed = MARGIN * measured / allowed
 
-    inverse = _inverse(setting, now, face.free, allowed)
+    inverse = _inverse(setting, now, face.free, diagonal)
     newton = secants.solved(-face.gradient, face.free, inverse, spare - noise.cost)
     step, y, better, gap = _stepped(now, secants, newton, model, unsure, allowed)
     cost += noise.cost + newton.cost + (2 + 2 * _WIDE) * sizes.secants + 3 * _WIDE * secants.chunks
@@ -187,8 +190,9 @@ def _judged(
     )
 
     def moved() -> Iterate:
+        spread = xp.hypot(pool.value_spread, found.weight * norm(found.centred() @ step))
         after = now._replace(x=face.project(x + step), value=value + step @ (face.gradient + y / 2))
-        after = changed(after, pool=pool._replace(gradient=pool.gradient + y))
+        after = changed(after, pool=pool._replace(gradient=pool.gradient + y, value_spread=spread))
         return changed(select(better, after, now), tested=0 * value)
 
     def corrected() -> Iterate:
@@ -207,18 +211,22 @@ def _decrease(now: Iterate, secants: Secants) -> jax.Array:
     return select(namespace(offset).isfinite(decrease), decrease, memory.decrease)
 
 
-def _inverse(setting: Setting, now: Iterate, free: jax.Array, allowed: jax.Array) -> Linear:
-    """M⁻¹, the model of H⁻¹ among the `free` entries.
+def _today(setting: Setting, now: Iterate, allowed: jax.Array) -> jax.Array:
+    """A guess at the diagonal of H⁻¹, for the entries whose slope stands clear of its noise.
 
-    Its units may date from a point with far larger gradients. It is then blind to these entries, so
-    one whose slope stands clear of its noise gets today's unit too.
+    The model's units may date from a point with far larger gradients. It is then blind to these.
     """
     xp, pool = namespace(now.x), now.memory.pool
     slope = abs(setting.face(now.x, pool.gradient).gradient)
     units = xp.where(slope > pool.doubt, xp.hypot(pool.spread, slope), np.inf)
     weight = allowed * xp.where(pool.spread > slope, pool.draws, 1) / (CLEAR * len(slope))
+    return xp.nan_to_num(weight / units / units, posinf=0)
+
+
+def _inverse(setting: Setting, now: Iterate, free: jax.Array, diagonal: jax.Array) -> Linear:
+    """M⁻¹, the model of H⁻¹ among the `free` entries."""
     solve = now.memory.curvature.preconditioning(setting.options.shape, free).solve
-    return lambda r: free * (solve(free * r) + weight * (r / units) / units)
+    return lambda r: free * (solve(free * r) + diagonal * r)
 
 
 def _units(setting: Setting, now: Iterate) -> jax.Array:
@@ -289,11 +297,11 @@ def _values(
     xp, setting, memory = namespace(now.x), secants.setting, now.memory
     w, movable = _units(setting, now), setting.movable(now.x)
     p = wanted * movable * memory.curvature.preconditioning(setting.options.shape, movable).solve(w)
-    # The segment is four secants long, so that a jump that matters is crossed a dozen times.
-    long, cost = secants._replace(span=16 * secants.span).calibrated(p, abs(p @ w), secants.chunks)
+    # The segment is two secants long, so that a jump that matters is crossed a dozen times.
+    long, cost = secants._replace(span=4 * secants.span).calibrated(p, abs(p @ w), secants.chunks)
     room = wanted * xp.minimum(room - cost, 45 * chunks + 6 * setting.chunks_for(memory.pool.draws))
     # Along it, a bias of the gradient that costs an eighth of the tolerance changes the value so.
-    accuracy = secants.span / len(p) ** 0.5
+    accuracy = secants.span / (4 * len(p) ** 0.5)
     sample = Sample(memory.drawn, memory.drawn + chunks)
     check = jumps.compared(secants, long.length(p, abs(p @ w)) * p, sample, accuracy, room)
     return check._replace(cost=check.cost + cost)
