@@ -203,8 +203,11 @@ def _result(driver: Driver, run: Run, status: Status, given: PyTree) -> Result:
         if mask.any() and (names := run.progress.layout.names(mask))
     )
     result = run.result(placement.place_like(driver.params(run.progress), given), status, notes)
-    error = 0.0 if run.progress.size else float(placement.to_host(method._value_error(memory)))
-    return dataclasses.replace(result, value_error=error)
+    if run.progress.size:
+        return result
+    rounding = np.finfo(run.progress.layout.dtype).eps * abs(result.value)
+    error = np.maximum(placement.to_host(method._value_error(memory)), rounding)
+    return dataclasses.replace(result, value_error=float(error))
 
 
 def _shown(run: Run) -> SolverState:
