@@ -1,6 +1,6 @@
 """The default method on streams: beside its peers, without δ, and how far to trust its success.
 
-python -m benchmarks.expectations DATA peers|theorem|ablation|trust [PROBLEM ...]
+python -m benchmarks.expectations DATA peers|speed|theorem|ablation|trust [PROBLEM ...]
 """
 
 import sys
@@ -57,6 +57,25 @@ def against_peers(_, problem):
     show("deterministic ADVI", medians(problem, peers.deterministic_advi(problem)))
 
 
+def speed(_, problem):
+    """Warm, and each as a ratio to a peer in the same process."""
+    adam = peers.adam(problem, BUDGET)
+    best = min(peers.RATES, key=lambda rate: problem.excess(adam(rate, 5)[0]))
+    target, _, adam_seconds = medians(problem, lambda key: adam(best, key))
+    excess, _, seconds = ours(problem, max_samples=BUDGET)
+    budgets = (BUDGET * 2 ** (half / 2) for half in range(-10, 5))
+    rows = (ours(problem, 3, max_samples=budget) for budget in budgets)
+    reached = next((row[2] for row in rows if row[0] <= target), np.inf)
+    _, evaluations, long = ours(problem, 1, max_samples=10**6, tol=1e-7)
+    _, draws, bare = medians(problem, peers.bare_gradients(problem), 3)
+    print(
+        f"  excess {excess:.2g}, Adam's {target:.2g}. A draw is {adam_seconds / seconds:.2f} times",
+        f"as quick as Adam's. Its loss takes {reached / adam_seconds:.2f} of its run.",
+        f"A long run has {evaluations / long / (draws / bare):.2f} of the bare rate.",
+        flush=True,
+    )
+
+
 def theorem(_, problem):
     method = "paquette-scheinberg-whitened"
     show(method, ours(problem, 1, method=method, max_samples=10**6))
@@ -85,7 +104,13 @@ def trust(make, problem):
 
 if __name__ == "__main__":
     folder, part, *names = sys.argv[1:]
-    parts = {"peers": against_peers, "theorem": theorem, "ablation": ablation, "trust": trust}
+    parts = {
+        "peers": against_peers,
+        "speed": speed,
+        "theorem": theorem,
+        "ablation": ablation,
+        "trust": trust,
+    }
     warnings.simplefilter("ignore")
     for make in [PROBLEMS[name] for name in names] or MAIN + AWKWARD * (part == "trust"):
         print(make.__name__)

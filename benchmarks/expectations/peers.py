@@ -28,6 +28,22 @@ def adam(problem, steps):
     return lambda rate, seed: (jax.block_until_ready(run(rate, seed)), steps)
 
 
+def bare_gradients(problem, draws=4096, steps=8):
+    """A function of the seed: a compiled loop that only draws, and takes the mean's gradient."""
+
+    def gradient(key, params):
+        noise = problem.draw(key, draws)
+        return jax.grad(lambda p: jax.vmap(problem.loss, (None, 0))(p, noise).mean())(params)
+
+    run = jax.jit(lambda keys, params: jax.lax.map(lambda key: gradient(key, params), keys))
+
+    def timed(seed):
+        jax.block_until_ready(run(jax.random.split(jax.random.key(seed), steps), problem.start))
+        return problem.start, draws * steps
+
+    return timed
+
+
 def deterministic_advi(problem, draws=30):
     """A function of the seed: fixed draws and trust-ncg, after Giordano, Ingram and Broderick."""
     start, unravel = ravel_pytree(problem.start)

@@ -244,8 +244,32 @@ def penalty_in_loss():
     )
 
 
+def reserve_price():
+    """A second-price auction with two bidders. Revenue jumps where the reserve meets a bid."""
+    return Program(
+        lambda r, bids: -jnp.where(bids.max() > r[0], jnp.maximum(bids.min(), r[0]), 0),
+        np.array([0.1]),
+        uniform(2),
+        lambda r: -(1 / 3 + r[0] ** 2 - 4 * r[0] ** 3 / 3),
+        (0.0, 1.0),
+        smooth=False,
+    )
+
+
+def late_fee():
+    """When to set out. Being early costs by the minute, and being late costs a fee as well."""
+    return Program(
+        lambda t, z: jax.nn.relu(t[0] - z) + 2 * jax.nn.relu(z - t[0]) + 0.5 * (z > t[0]),
+        np.array([3.0]),
+        normal(),
+        lambda t: shortfall(t[0], 1) + 2 * shortfall(-t[0], 1) + 0.5 * stats.norm.sf(t[0]),
+        smooth=False,
+    )
+
+
 # These were in view while the test was written.
 SEEN = (
     *(stock, long_only, cvar, kelly, fire, capped_orders),
     *(lasso, rare_claim, appointments, logit_price, fine, posted_price, penalty_in_loss),
+    *(reserve_price, late_fee),
 )

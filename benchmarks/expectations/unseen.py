@@ -211,31 +211,64 @@ def sparse_logistic():
     return Program(loss, np.full(6, 0.3), together(normal(6), uniform()), mean, l1=0.01)
 
 
-def reserve_price():
-    """A second-price auction with two bidders. Revenue jumps where the reserve meets a bid."""
+def trucks():
+    """Two depots' stocks. A shortage at either sends a truck, at a fixed cost."""
+    usual = np.float32([40, 90])
+
+    def mean(q):
+        lacking = shortfall(usual - q, 0.25 * usual)
+        return np.sum(q + 3 * lacking) + 60 * (1 - np.prod(stats.norm.cdf(4 * (q / usual - 1))))
+
+    def loss(q, z):
+        lacking = jax.nn.relu(usual * (1 + 0.25 * z) - q)
+        return jnp.sum(q + 3 * lacking) + 60 * (lacking > 0).any()
+
+    return Program(loss, np.zeros(2), normal(2), mean, (0.0, 200.0), smooth=False)
+
+
+def sealed_bid():
+    """A first-price auction against one uniform bid."""
     return Program(
-        lambda r, bids: -jnp.where(bids.max() > r[0], jnp.maximum(bids.min(), r[0]), 0),
-        np.array([0.1]),
-        uniform(2),
-        lambda r: -(1 / 3 + r[0] ** 2 - 4 * r[0] ** 3 / 3),
+        lambda bid, rival: jnp.where(bid[0] > rival, bid[0] - 0.8, 0),
+        np.array([0.7]),
+        uniform(),
+        lambda bid: bid[0] * (bid[0] - 0.8),
         (0.0, 1.0),
         smooth=False,
     )
 
 
-def late_fee():
-    """When to set out. Being early costs by the minute, and being late costs a fee as well."""
+def margin_call():
+    """Leverage, with a fee if the loss passes a limit."""
+
+    def mean(w):
+        called = stats.norm.cdf((-0.5 / w[0] - 0.08) / 0.2)
+        return -0.08 * w[0] + 0.02 * w[0] ** 2 + 0.1 * called
+
     return Program(
-        lambda t, z: jax.nn.relu(t[0] - z) + 2 * jax.nn.relu(z - t[0]) + 0.5 * (z > t[0]),
-        np.array([3.0]),
+        lambda w, z: (
+            -0.08 * w[0] + 0.5 * (0.2 * w[0] * z) ** 2 + 0.1 * (w[0] * (0.08 + 0.2 * z) < -0.5)
+        ),
+        np.array([0.3]),
         normal(),
-        lambda t: shortfall(t[0], 1) + 2 * shortfall(-t[0], 1) + 0.5 * stats.norm.sf(t[0]),
+        mean,
+        (0.1, 5.0),
         smooth=False,
+    )
+
+
+def overbooking():
+    """Seats to sell, when a random share of the passengers comes."""
+    return Program(
+        lambda n, z: -n[0] + 4 * jax.nn.relu(n[0] * (0.9 + 0.04 * z) - 180),
+        np.array([150.0]),
+        normal(),
+        lambda n: -n[0] + 4 * shortfall(0.9 * n[0] - 180, 0.04 * abs(n[0])),
     )
 
 
 UNSEEN = (
     *(rebalancing, index_tracking, bonds, value_at_risk, hedged_shortfall, spare_parts, warehouse),
     *(deductible, flood_wall, service_rates, routing, price_list, elastic_price, sparse_logistic),
-    *(reserve_price, late_fee),
+    *(trucks, sealed_bid, margin_call, overbooking),
 )

@@ -1,12 +1,14 @@
 """The default method on streams whose mean is known exactly."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import sls_jax as sls
-from benchmarks.expectations import problems
+from benchmarks.expectations import problems, programs
 
 
 def normal(key, n):
@@ -122,6 +124,132 @@ def test_a_loss_with_no_minimum_is_no_success():
 def test_a_start_that_is_never_finite_is_refused():
     with pytest.raises(ValueError, match="start is not finite"):
         sls.minimize(lambda x, noise: jnp.log(x @ x - 1 - noise[0] ** 2), np.zeros(3), normal)
+
+
+def solved(make, key, **options):
+    program = make()
+    options |= program.options
+    return program, sls.minimize(program.loss, program.start, program.draw, key=key, **options)
+
+
+@pytest.mark.parametrize(
+    "make", [programs.stock, programs.kelly, programs.fire, programs.lasso, programs.capped_orders]
+)
+def test_bounds_ruin_and_rare_events_end_within_the_tolerance(make):
+    for key in range(3):
+        program, result = solved(make, key, tol=3e-2)
+        assert result.success
+        assert program.value(result.params) - program.least < program.allowed(3e-2)
+        assert abs(result.value - program.value(result.params)) < 4 * result.value_error
+
+
+def test_a_bound_that_only_noise_holds_is_no_success():
+    def loss(share, noise):
+        gain = share * (3e-4 + 0.01 * noise[0])
+        return 2.5 * gain**2 - gain
+
+    for key in range(10):
+        assert not sls.minimize(loss, 0.5, normal, bounds=(0, 1), key=key, max_samples=2e5).success
+
+
+def test_a_start_on_the_best_corner_ends_there():
+    result = sls.minimize(lambda x, noise: x @ (1 + noise), np.zeros(3), normal, bounds=(0, 1))
+    assert result.success and not result.params.any()
+
+
+def test_an_event_whose_chance_is_above_the_tolerance_is_seen():
+    def loss(w, noise):
+        return (w - 1 - 5e3 * (noise[0] > 3.5401)) ** 2  # one draw in 5,000
+
+    for key in range(3):
+        result = sls.minimize(loss, 0.0, normal, key=key, max_samples=3e5)
+        assert result.status == "budget" and result.samples <= 3e5
+
+
+@pytest.mark.parametrize("make", [programs.fine, programs.posted_price, programs.late_fee])
+def test_a_jump_is_named(make):
+    for key in range(3):
+        with pytest.warns(UserWarning, match="likely cause is a jump"):
+            assert solved(make, key, tol=1e-2)[1].status == "discontinuous"
+
+
+def test_a_plateau_on_a_bound_is_no_success():
+    """The draws' gradients raise a reserve price until nothing is sold."""
+    for key in range(5):
+        with pytest.warns(UserWarning, match="jump|plateau"):
+            assert not solved(programs.reserve_price, key, tol=1e-2)[1].success
+
+
+def test_a_draw_that_is_finite_nowhere_ends_the_run():
+    def loss(w, noise):
+        return (w - jnp.log(1 + jnp.exp(jnp.where(noise[0] > 3, 1e3, noise[1])))) ** 2
+
+    assert sls.minimize(loss, -2.0, normal, max_samples=1e6).status == "not-finite"
+
+
+def test_a_stream_with_no_noise_leaves_a_saddle_and_ends_at_the_minimum():
+    result = sls.minimize(
+        lambda x, _: 1 + (x[0] - 3) ** 2 + (x[1] ** 2 - 1) ** 2, np.zeros(2), normal
+    )
+    assert result.success
+    np.testing.assert_allclose(abs(result.params), [3, 1], atol=1e-3)
+
+
+def test_a_mean_that_the_dtype_cannot_resolve_is_named():
+    with pytest.warns(UserWarning, match="dtype limits params"):
+        result = sls.minimize(lambda x, noise: (x - 1e6 - noise[0]) ** 2, 0.0, normal)
+    assert result.status == "precision"
+
+
+def test_the_test_keeps_to_every_budget():
+    for budget in range(4_000, 40_000, 1_700):
+        result = solved(programs.kelly, 0, tol=1.0, max_samples=budget)[1]
+        assert result.samples <= budget
+
+
+RNG = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize(
+    "stream",
+    [
+        lambda key, n: RNG.normal(size=(n, 3)),
+        lambda key, n: normal(key, n) + RNG.normal(size=(n, 3)),
+        jax.jit(lambda key, n: normal(jax.random.key(0), n), static_argnums=1),
+    ],
+    ids=["NumPy", "partly NumPy", "another key"],
+)
+def test_a_stream_that_ignores_its_key_is_refused(stream):
+    with pytest.raises(ValueError, match="its key.*jax.random"):
+        sls.minimize(distance, np.zeros(3), stream)
+
+
+def test_a_callback_that_follows_its_key_is_a_stream():
+    def stream(key, n):
+        def on_host(seed):
+            return np.float32(np.random.default_rng(np.asarray(seed)).normal(size=(n, 3)))
+
+        shape = jax.ShapeDtypeStruct((n, 3), np.float32)
+        return jax.pure_callback(on_host, shape, jax.random.key_data(key))
+
+    result = sls.minimize(distance, np.zeros(3), stream, max_samples=4000)
+    np.testing.assert_allclose(result.params, [1, -2, 3], atol=0.15)
+
+
+def test_the_value_has_its_error_and_no_more_digits():
+    result = sls.minimize(distance, np.zeros(3), normal, max_samples=2e4)
+    assert result.value_error == pytest.approx((6 / 1e4) ** 0.5, rel=0.3)
+    assert "Raise max_samples," in result.advice
+    for value, error, shown in [
+        (3.01234, 0.0245, "3.01 ± 0.02"),
+        (-12345.6, 96, "-12300 ± 100"),
+        (-0.004, 0.03, "0.00 ± 0.03"),
+        (3.0044e-12, 7e-15, "3.004e-12 ± 7e-15"),
+    ]:
+        assert f"value  {shown}\n" in repr(
+            dataclasses.replace(result, value=value, value_error=error)
+        )
+    assert sls.minimize(distance, np.zeros(3), np.eye(3)).value_error == 0
 
 
 class Vast(sls.methods.Auto):

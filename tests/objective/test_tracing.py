@@ -360,5 +360,5 @@ def test_a_changed_stream_is_seen():
         return x, factor * y
 
     for factor in (1.0, 2.0):
-        found = sls.minimize(squared_error, np.zeros(3), stream, tol=1e-3).params
+        found = sls.minimize(squared_error, np.zeros(3), stream).params
         np.testing.assert_allclose(found, factor * np.arange(1, 4), atol=0.1)

@@ -25,7 +25,7 @@ def run(source, folder, **options):
         np.save(folder / "x.npy", x)
         x = np.load(folder / "x.npy", mmap_mode="r")
     if source == "stream":
-        return sls.minimize(squared_error, np.zeros(3), regression_stream, tol=1e-2, **options)
+        return sls.minimize(squared_error, np.zeros(3), regression_stream, **options)
     return sls.minimize(squared_error, np.zeros(3), (x, y), **options)
 
 

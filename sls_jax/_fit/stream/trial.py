@@ -171,11 +171,7 @@ def _wider(setting: Setting, now: Iterate, pooled: jax.Array) -> jax.Array:
     most = xp.maximum(setting.chunks_for(needed / _FILLING), memory.drawn // _LONG)
     most = xp.minimum(most, setting.chunks_for(2 * pooled))
     most = xp.minimum(most, setting.objective.max_chunks // 4)
-    # Once the pool keeps its draws, the run is near its end, and more trials would only cost time.
-    steady = setting.chunks_for(pooled / 4) > memory.window
-    wider = xp.minimum(
-        memory.window + xp.where(steady, memory.window, memory.window // 4 + 1), most
-    )
+    wider = xp.minimum(memory.window + memory.window // 4 + 1, most)
     return xp.maximum(xp.where(wider > 4 * BLOCK, wider - wider % BLOCK, wider), memory.window)
 
 

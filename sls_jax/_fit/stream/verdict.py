@@ -167,7 +167,10 @@ def _judged(
     check = _values(now, secants, sizes.values, room, passes | stuck)
     passes &= check.agree
     felt = memory.curvature.preconditioner.felt
-    inert = passes & face.free & check.inert & (pool.spread == 0) & (pool.gradient == 0)
+    # A plateau is one on a bound too, unless the L1 penalty holds the entry there.
+    loose = face.free | setting.face(x, 0 * x + np.finfo(x.dtype).tiny).free
+    loose |= setting.face(x, 0 * x - np.finfo(x.dtype).tiny).free
+    inert = passes & loose & check.inert & (pool.spread == 0) & (pool.gradient == 0)
     # A loss that is no larger than its rounding has a minimum of zero.
     blurred = passes & (setting.tol * abs(value) < coarse) & (coarse < abs(value))
     blurred &= coarse > setting.allowed(now)
@@ -300,8 +303,8 @@ def _values(
     # The segment is two secants long, so that a jump that matters is crossed a dozen times.
     long, cost = secants._replace(span=4 * secants.span).calibrated(p, abs(p @ w), secants.chunks)
     room = wanted * xp.minimum(room - cost, 45 * chunks + 6 * setting.chunks_for(memory.pool.draws))
-    # Along it, a bias of the gradient that costs an eighth of the tolerance changes the value so.
-    accuracy = secants.span / (4 * len(p) ** 0.5)
+    # Along it, a bias of the gradient that costs an eighth of the tolerance shows as twice this.
+    accuracy = secants.span / (8 * len(p) ** 0.5)
     sample = Sample(memory.drawn, memory.drawn + chunks)
     check = jumps.compared(secants, long.length(p, abs(p @ w)) * p, sample, accuracy, room)
     return check._replace(cost=check.cost + cost)

@@ -106,6 +106,49 @@ def test_the_result_serves_numpyro_and_our_plots():
     assert plot.history(found) is not None
 
 
+def test_a_subsample_that_uses_up_the_budget_gets_advice():
+    with pytest.warns(UserWarning, match="Raise max_samples.*'rows'.*whole data") as caught:
+        fit(location, autoguide.AutoNormal(location), jnp.arange(100.0), batch=5, max_samples=1000)
+    assert "max_passes" not in str(caught[0].message)
+
+
+def test_a_parameter_may_start_from_init_params_alone_and_be_read_by_the_model():
+    def model():
+        numpyro.sample("z", dist.Normal(3.0, 1.0))
+        numpyro.factor("pull", -((numpyro.param("loc") - 1) ** 2) / 2)
+
+    def guide():
+        numpyro.sample("z", dist.Normal(numpyro.param("loc"), 1.0))
+
+    found = fit(model, guide, init_params={"loc": jnp.zeros(())})
+    assert found.success and found.params["loc"] == pytest.approx(2, abs=0.17)
+
+
+def test_a_guide_on_the_sphere():
+    def model():
+        numpyro.sample("way", dist.ProjectedNormal(jnp.array([2.0, 0.0])))
+
+    def guide():
+        numpyro.sample("way", dist.ProjectedNormal(numpyro.param("to", jnp.ones(2))))
+
+    found = fit(model, guide)
+    assert found.success
+    np.testing.assert_allclose(found.params["to"], [2, 0], atol=0.4)
+
+
+def test_an_ill_conditioned_factor_gains_nothing_from_round_off():
+    """The negative ELBO is here the guide's divergence from the prior, which is Σ Lᵢⱼ²/2."""
+
+    def model():
+        numpyro.sample("z", dist.Normal().expand([30]).to_event())
+
+    start = {"auto_loc": jnp.zeros(30), "auto_scale_tril": jnp.eye(30) - 3 * jnp.tri(30, k=-1)}
+    guide = autoguide.AutoMultivariateNormal(model)
+    with pytest.warns(UserWarning, match="budget"):
+        found = fit(model, guide, init_params=start, max_samples=32)
+    assert found.value == pytest.approx(9 * 435 / 2, rel=0.8)
+
+
 def coin():
     numpyro.sample("y", dist.Normal(numpyro.sample("z", dist.Bernoulli(0.5)), 1), obs=1.0)
 
