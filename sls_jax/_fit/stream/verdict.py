@@ -89,10 +89,8 @@ def tested(setting: Setting, now: Iterate, room: jax.Array) -> tuple[Iterate, Mo
         lambda: _judged(setting, _pooled(setting, now, found), found, sizes, room - spent),
         lambda: retreated(setting, now, select(cleared, sample, doubted), room - spent, final=True),
     )
-    size, cost = (
-        setting.objective.examples(sizes.new),
-        setting.objective.examples(1) * (spent + cost),
-    )
+    size = setting.objective.examples(sizes.new)
+    cost = setting.objective.examples(1) * (spent + cost)
     return after, Move(xp.bool_(False), cost, status, norm(found.gradient), size, size)
 
 
@@ -139,6 +137,7 @@ def _judged(
     diagonal = xp.fmin(_today(setting, now, allowed), abs(rounding / bend))
     model = _inverse(setting, now, unsure, diagonal)
 
+    # The gap that noise leaves.
     room -= 3 * sizes.values
     widest = xp.minimum(sizes.new // _WIDE, room // (_SWEEPS + _SOLVES))
     xi = unsure * _noise(setting, now, found, model)
@@ -152,6 +151,7 @@ def _judged(
     allowed = xp.maximum(setting.allowed(now), coarse)
     needed = MARGIN * measured / allowed
 
+    # The gap that Newton's step leaves.
     inverse = _inverse(setting, now, face.free, diagonal)
     newton = secants.solved(-face.gradient, face.free, inverse, spare - noise.cost)
     step, y, better, gap = _stepped(now, secants, newton, model, unsure, allowed)
@@ -160,25 +160,18 @@ def _judged(
     goes_on = xp.isfinite(needed) & (needed > pool.draws) & (gap <= allowed * needed / pool.draws)
     stuck = ~passes & ~goes_on & (memory.idle >= PATIENCE)
 
-    secants, room = (
-        secants._replace(span=span).widened(sizes.secants),
-        room + 3 * sizes.values - cost,
-    )
-    check = _values(now, secants, sizes.values, room, passes | stuck)
+    # Values against gradients, and what the draws show about particular entries.
+    secants = secants._replace(span=span).widened(sizes.secants)
+    check = _values(now, secants, sizes.values, room + 3 * sizes.values - cost, passes | stuck)
     passes &= check.agree
-    felt = memory.curvature.preconditioner.felt
-    # A plateau is one on a bound too, unless the L1 penalty holds the entry there.
-    loose = face.free | setting.face(x, 0 * x + np.finfo(x.dtype).tiny).free
-    loose |= setting.face(x, 0 * x - np.finfo(x.dtype).tiny).free
-    inert = passes & loose & check.inert & (pool.spread == 0) & (pool.gradient == 0)
     # A loss that is no larger than its rounding has a minimum of zero.
     blurred = passes & (setting.tol * abs(value) < coarse) & (coarse < abs(value))
     blurred &= coarse > setting.allowed(now)
-    blamed = abs(x * _units(setting, now))
-    findings = Findings(blurred & (blamed >= blamed.max() / 2), inert & felt, inert & ~felt)
+    findings = _findings(setting, now, blurred, passes & check.inert)
+    pointless = findings.unused.any() & (findings.unused == setting.movable(x)).all()
     status = Status.first(
         (Status.DISCONTINUOUS, check.differ),
-        (Status.NO_EFFECT, findings.flat.any() | (inert == setting.movable(x)).all() & inert.any()),
+        (Status.NO_EFFECT, findings.flat.any() | pointless),
         (Status.PRECISION, blurred),
         (Status.CONVERGED, passes),
         (Status.STALLED, stuck & (memory.idle >= 3 * PATIENCE)),
@@ -308,6 +301,16 @@ def _values(
     sample = Sample(memory.drawn, memory.drawn + chunks)
     check = jumps.compared(secants, long.length(p, abs(p @ w)) * p, sample, accuracy, room)
     return check._replace(cost=check.cost + cost)
+
+
+def _findings(setting: Setting, now: Iterate, blurred: jax.Array, inert: jax.Array) -> Findings:
+    x, pool, felt = now.x, now.memory.pool, now.memory.curvature.preconditioner.felt
+    # A plateau is one on a bound too, unless the L1 penalty holds the entry there.
+    slight = 0 * x + np.finfo(x.dtype).tiny
+    inert &= setting.face(x, slight).free | setting.face(x, -slight).free
+    inert &= (pool.spread == 0) & (pool.gradient == 0)
+    blamed = abs(x * _units(setting, now))
+    return Findings(blurred & (blamed >= blamed.max() / 2), inert & felt, inert & ~felt)
 
 
 def _corrected(
