@@ -189,7 +189,8 @@ def _planned(setting: Setting, now: Iterate, found: Sketch, anew: jax.Array) -> 
     better = xp.array([allowed / MARGIN - memory.decrease, 2 * gap]) < memory.records
     better |= gap < noise / pool.draws
     idle = xp.where(better.any(), 0, memory.idle + 1)
-    near = (2 * (gap + noise / pool.draws) <= allowed) & (pool.draws >= memory.least)
+    # A model underestimates the gap, and a test that comes early may find a plateau and pass it.
+    near = (MARGIN * (gap + noise / pool.draws / 2) <= allowed) & (pool.draws >= memory.least)
     near &= now.search.accepted | now.search.skipped  # a rejection shows that the model is wrong
     return changed(
         now,
