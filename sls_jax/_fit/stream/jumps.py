@@ -1,0 +1,76 @@
+"""Whether values agree with gradients. They do not if a draw's loss has jumps.
+
+Along a short segment, a draw's change of value is compared with Simpson's rule on its slopes. Only
+the mean of the difference must vanish, so kinks and rejection samplers pass.
+"""
+
+from typing import NamedTuple
+
+import jax
+
+from sls_jax._core import transition
+from sls_jax._core.backend import namespace, norm, while_loop
+from sls_jax._fit.stream.memory import CLEAR
+from sls_jax._fit.stream.secants import Secants
+from sls_jax._fit.stream.windows import bucket_sums
+from sls_jax._objective.mean_loss import Sample
+
+
+class Comparison(NamedTuple):
+    agree: jax.Array
+    strikes: jax.Array  # clear differences. The second is on a shorter segment, and is believed
+    inert: jax.Array  # the entries in which no draw had a gradient at either end
+    share: jax.Array  # of the segment, for the next comparison
+    sample: Sample  # and its draws
+    cost: jax.Array  # in chunks
+
+    @property
+    def differ(self) -> jax.Array:
+        return self.strikes >= 2
+
+
+def compared(
+    secants: Secants, s: jax.Array, first: Sample, accuracy: jax.Array, room: jax.Array
+) -> Comparison:
+    """New draws are doubled until the difference is clear, or is known to within `accuracy`.
+
+    That has the part of δ² in the paper's demand on function estimates.
+    """
+    xp, setting = namespace(s), secants.setting
+
+    def going(now: Comparison) -> jax.Array:
+        affordable = now.cost + 3 * (now.sample.stop - now.sample.start) <= room
+        return ~now.agree & ~now.differ & affordable
+
+    def measured(now: Comparison) -> Comparison:
+        (a, b), (start, stop, _) = secants.ends(now.share * s), now.sample
+        sizes, values, gradients = bucket_sums(setting, now.sample, a, b)
+        middle = bucket_sums(setting, now.sample, (a + b) / 2)[2][0]
+        trapezoid = (gradients[0] + gradients[1]) @ (b - a) / 2
+        simpson = (trapezoid + 2 * middle @ (b - a)) / 3
+        differences, draws = values[1] - values[0] - simpson, sizes.sum()
+        mean = differences.sum() / draws
+        error = norm(differences - sizes * mean) / draws
+        # The rule's own error, and that of rounding, are no sign of a jump.
+        excused = abs((simpson - trapezoid).sum()) + transition.round_off(
+            abs(values[0]).sum() + abs(values[1]).sum()
+        )
+        beyond, finite = abs(mean) - excused / draws, xp.isfinite(mean)
+        # Draws that are all alike hide no jump from trials, and their rounding does not cancel.
+        spread = norm(values - sizes[None] * values.sum(1, keepdims=True) / draws)
+        alike = finite & (spread <= transition.round_off(norm(values))).all()
+        agree = alike | (beyond + 2 * error <= 2 * now.share * accuracy)
+        differ = ~agree & (beyond - CLEAR * error > now.share * accuracy)
+        return Comparison(
+            agree=agree,
+            strikes=now.strikes + differ,
+            inert=~gradients.any((0, 1)),
+            share=xp.where(finite & ~differ, now.share, now.share / 4),
+            sample=Sample(stop, stop + 2 * (stop - start)),
+            cost=now.cost + 3 * (stop - start),
+        )
+
+    none, whole = xp.int32(0), xp.ones_like(accuracy)
+    return while_loop(
+        going, measured, Comparison(xp.bool_(False), none, s != s, whole, first, none)
+    )
