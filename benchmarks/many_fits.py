@@ -1,6 +1,6 @@
 """Thousands of small fits with `argmin`, beside the usual loops and optimistix.
 
-python -m benchmarks.many_fits [one | million]
+python -m benchmarks.many_fits [one | million | derivative]
 
 Each JAX solver runs in a new process, from NumPy data, in float32. A first call includes tracing
 and compilation. A fit agrees if its loss is within 1e-4 of the loop's, in float64. optimistix is
@@ -9,6 +9,7 @@ left out unless it is installed: pip install optimistix.
 
 import argparse
 import importlib.util
+import time
 
 import jax
 import jax.numpy as jnp
@@ -146,9 +147,29 @@ def in_batches(fits):
     return [f"{fits:,}", f"{seconds:.1f}", f"{working / 1e6:.0f}", f"{int(success.sum()):,}"]
 
 
+def lasso_derivative():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1000, 300)).astype(np.float32)
+    y = x[:, :10].sum(1) + rng.normal(size=1000).astype(np.float32)
+
+    def size(l1):
+        fit = sls.argmin(lambda w, row: (row[0] @ w - row[1]) ** 2, jnp.zeros(300), (x, y), l1=l1)
+        return fit.params @ fit.params
+
+    began = time.process_time()
+    jax.jit(jax.grad(size)).lower(0.05).compile()
+    header = ["CPU-seconds to compile the derivative of a lasso with 300 parameters"]
+    print_table(header, [[f"{time.process_time() - began:.1f}"]])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    tables = {"loops": against_loops, "one": one_at_a_time, "million": a_million}
+    tables = {
+        "loops": against_loops,
+        "one": one_at_a_time,
+        "million": a_million,
+        "derivative": lasso_derivative,
+    }
     parser.add_argument("table", nargs="?", choices=tables, default="loops")
     tables[parser.parse_args().table]()
 

@@ -9,8 +9,7 @@ from benchmarks.convex.problems import PROBLEMS
 
 TABLES = {
     "passes": calls.passes,
-    "warm": calls.warm,
-    "first-call": calls.first_call,
+    "seconds": calls.seconds,
     "peers": speed.against_peers,
     "ablation": variants.ablation,
     "methods": methods.every_method,

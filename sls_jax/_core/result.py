@@ -73,8 +73,8 @@ _ADVICE = {
         'jax.config.update("jax_enable_x64", True), and pass float64 parameters and data.'
     ),
     Status.NO_EFFECT: (
-        "Some parameters no longer affect the loss, so this is a plateau and not a minimum. If "
-        "classes are separable, add a penalty. Otherwise start elsewhere, or set bounds."
+        "Some parameters no longer affect the loss, so this is a plateau and not a minimum. Add a "
+        "penalty or bounds, or start elsewhere."
     ),
     Status.SAMPLE_LIMIT: (
         "The accuracy that the method demands needs a sample of more than 2^28 examples, which is "

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from sls_jax._core.backend import namespace, norm, once, padded, select
+from sls_jax._core.backend import namespace, norm, once, padded, select, while_loop
 from sls_jax._fit.arbitrary import arbitrary
 from sls_jax._fit.conjugate_gradients import Iteration, Linear, conjugate_gradients
 from sls_jax._fit.model import CLEAR, Model
@@ -23,6 +23,8 @@ from sls_jax._objective.constraints import ActiveSet
 LEAST_PRODUCTS = 3
 SHIFT = 1e-4  # of the diagonal. It lets the search end where directions are exactly flat
 _UNSEEN = 3e-3  # what is left of the arbitrary vector: about the chance to miss a shallow saddle
+_BALANCED = 4  # the rows' mean over their geometric mean. By chance alone it is 1.5
+_ROUNDS = 6  # of balancing, each of which takes the root of what is wrong
 _ROUGH = 0.05  # the relative residual of a step after which the run will go on
 
 
@@ -49,7 +51,8 @@ def measure(
         largest = xp.maximum(abs(vector).max(), np.finfo(x.dtype).tiny)
         return largest * active.free * problem.products(x, (vector / largest)[None])[0]
 
-    scale, used = _jacobi_scaling(product, active.free * arbitrary(x, 0), preconditioning.scale)
+    probe, rounds = active.free * arbitrary(x, 0), xp.clip(most // CLEAR, 1, _ROUNDS)
+    scale, used, spent = _jacobi_scaling(product, probe, preconditioning.scale, rounds)
 
     def H(vector: jax.Array) -> jax.Array:
         return used * scale * product(scale * vector)
@@ -64,7 +67,7 @@ def measure(
         b,
         M_inverse,
         lambda now: norm(now.r) <= _UNSEEN,
-        xp.where(accuracy.near & ~known, most - LEAST_PRODUCTS, 0),
+        xp.where(accuracy.near & ~known, most - spent - 2, 0),
     )
     Ax = search.r + b
     v, Av = select(search.indefinite, (search.p, search.Ap), (search.x, Ax))
@@ -82,7 +85,7 @@ def measure(
 
     # A shift of the size of round-off keeps the solve from running away along redundant directions.
     newton = conjugate_gradients(
-        lambda p: H(p) + 2 * eps * p, -g, M_inverse, solved, most - 2 - search.products
+        lambda p: H(p) + 2 * eps * p, -g, M_inverse, solved, most - spent - 1 - search.products
     )
     step = _rayleigh(newton.x, newton.r - g)
     flattest = select(newton.indefinite, _rayleigh(newton.p, newton.Ap), flattest)
@@ -105,27 +108,51 @@ def measure(
         free=active.free,
         dense=xp.bool_(False),
         resolved=searched & solved(newton) & (step[1] > 8 * eps),
-        products=1 + search.products + newton.products + needed,
+        products=spent + search.products + newton.products + needed,
     )
 
 
 def is_ill_conditioned(model: Model, point: Point) -> jax.Array:
     """Whether a gain may hide along directions that are flatter than the search can see.
 
-    A polynomial's columns have such directions, and large parameters that cancel along them.
+    Large parameters that cancel are one sign, as in a polynomial. Another is a flat direction
+    among huge columns, which one row of sentinels makes look alike.
     """
-    z, least = model.separate(point.x), model.lowest
-    cancelling = (least < CLEAR * SHIFT) & (CLEAR * SHIFT * (z @ z) > abs(point.value))
-    return cancelling | (model.eigenvalues[0] < 8 * np.finfo(z.dtype).eps)
+    z, eps = model.separate(point.x), np.finfo(point.x.dtype).eps
+    cancelling = CLEAR * SHIFT * (z @ z) > abs(point.value)
+    huge_columns = model.scale < eps**0.5 * (model.diagonal * model.scale).max()
+    huge = model.Q[1] ** 2 @ huge_columns > 1 / CLEAR
+    return ((model.lowest < CLEAR * SHIFT) & (cancelling | huge)) | (model.eigenvalues[0] < 8 * eps)
 
 
-def _jacobi_scaling(product: Linear, z: jax.Array, guess: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Correct a guess by the sizes of the rows, which bound the diagonal. Also marks those used."""
+def _jacobi_scaling(
+    product: Linear, z: jax.Array, guess: jax.Array, most: Any
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Correct a guess until the rows of the scaled Hessian have like sizes, as one vector z shows.
+
+    Also returns which rows are not zero, and the products. A guess that is far off in one entry
+    swamps every row, and needs another round.
+    """
     xp = namespace(z)
-    rows = abs(guess * product(guess * z))
-    used = rows != 0
-    typical = rows.sum() / used.sum(dtype=z.dtype)
-    return guess / xp.sqrt(xp.where(rows > 0, xp.minimum(rows, typical), 1)), used
+
+    def unbalanced(carry: tuple[Any, ...]) -> jax.Array:
+        *_, balanced, products = carry
+        return ~balanced & (products < most)
+
+    def corrected(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        scale, _, _, products = carry
+        rows = abs(scale * product(scale * z))
+        used = rows != 0
+        count = used.sum(dtype=z.dtype)
+        mean = rows.sum() / count
+        geometric_mean = xp.exp(xp.log(xp.where(used, rows, 1)).sum() / count)
+        # A row can be large without a large diagonal, as when columns are correlated.
+        diagonal = xp.where(rows > 0, xp.minimum(rows, mean), 1)
+        return scale / xp.sqrt(diagonal), used, ~(mean > _BALANCED * geometric_mean), products + 1
+
+    start = guess, z != 0, xp.bool_(False), xp.int32(0)
+    scale, used, _, products = while_loop(unbalanced, corrected, start)
+    return scale, used, products
 
 
 def _rayleigh(v: jax.Array, Hv: jax.Array) -> tuple[jax.Array, jax.Array]:

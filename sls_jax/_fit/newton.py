@@ -2,7 +2,7 @@
 
 Nocedal and Wright, Numerical Optimization (2nd edition), Algorithm 4.1. Departures:
 
-- The radius Δ is α times `reach`, and the α/δ rule updates it. So Armijo's test takes the place of ρ.
+- The radius Δ is α times `reach`, and the α/δ rule updates it, with Armijo's test in place of ρ.
 - Below the round-off of the loss, the trapezoid rule on the gradients measures the decrease.
 - A step may be followed up with no new model. One that ends on a steep slope, as on an
   exponential, is doubled. One that fails is corrected to second order.

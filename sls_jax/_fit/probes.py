@@ -148,7 +148,7 @@ def tried(problem: Problem, probes: Probes) -> tuple[Probes, Point, jax.Array]:
 def verdict(probes: Probes, origin: jax.Array, size: int) -> tuple[jax.Array, Findings]:
     """A status code, once no probe has led lower. The problem has `size` parameters."""
     moved, settled = probes.plan.point.x != origin, probes.plan.settled
-    imprecise = probes.imprecise | (probes.faint != 0)
+    imprecise = probes.imprecise | beyond.leading(abs(probes.faint * probes.plan.point.gradient))
     gone = ~imprecise.any() & (probes.ran_off | (settled & probes.silent & moved))
     unused = settled & probes.silent & ~moved
     # With no gradient anywhere, ever, a flat loss cannot be told from a minimum.

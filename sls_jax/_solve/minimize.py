@@ -17,6 +17,7 @@ import numpy as np
 from sls_jax._core import trees
 from sls_jax._core.result import Result, Status
 from sls_jax._core.types import PyTree
+from sls_jax._fit.moves import Findings
 from sls_jax._objective import placement, user_data
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.loss_checks import Loss
@@ -27,7 +28,7 @@ from sls_jax._solve.checkpoint import Checkpoint
 from sls_jax._solve.drivers import MAX_BLOCK, Driver, driver_for
 from sls_jax._solve.plan import Inputs, Plan, check_limits, seed_of
 from sls_jax._solve.record import Run
-from sls_jax._solve.state import SolverState
+from sls_jax._solve.state import Progress, SolverState
 from sls_jax.methods._base import Method
 from sls_jax.methods._names import resolve
 
@@ -39,11 +40,15 @@ _SURPRISING = (
     Status.SAMPLE_LIMIT,
     Status.DISCONTINUOUS,
 )
-_NOTES = (  # in the order of `Findings`
-    "The dtype limits {}.",
-    "The loss has become flat in {}.",
+_IMPRECISE = "The dtype limits {}."
+_FLAT = "That happens when classes are separable. The loss has become flat in {}."
+_SUNK = (
+    "{} ran towards minus infinity. If that is the logarithm of a variance or a rate, its estimate "
+    "is zero, and the other parameters hold. To reach zero, fit it on its own scale with a bound."
+)
+_UNUSED = (
     "The loss did not depend on {} at any point of the run. Look for a column of zeros, a start "
-    "on a plateau, or a loss that was written for a batch and is constant on one example.",
+    "on a plateau, or a loss that was written for a batch and is constant on one example."
 )
 _Arguments = ParamSpec("_Arguments")
 
@@ -197,18 +202,22 @@ def _finite_start(layout: Layout, params: PyTree) -> np.ndarray:
 
 def _result(driver: Driver, run: Run, status: Status, given: PyTree) -> Result:
     method, memory = driver.plan.method, run.progress.iterate.memory
-    findings = placement.to_host(method._findings(memory))
-    notes = tuple(
-        note.format(names)
-        for note, mask in zip(_NOTES, findings or (), strict=False)
-        if mask.any() and (names := run.progress.layout.names(mask))
-    )
+    notes = _notes(run.progress, method._findings(memory))
     result = run.result(placement.place_like(driver.params(run.progress), given), status, notes)
     if run.progress.size:
         return result
     rounding = np.finfo(run.progress.layout.dtype).eps * abs(result.value)
     error = np.maximum(placement.to_host(method._value_error(memory)), rounding)
     return dataclasses.replace(result, value_error=float(error))
+
+
+def _notes(now: Progress, findings: Findings | None) -> tuple[str, ...]:
+    if findings is None:
+        return ()
+    x, (imprecise, flat, unused) = placement.to_host((now.iterate.x, findings))
+    notes = {_IMPRECISE: imprecise, _SUNK if (x[flat] < 0).all() else _FLAT: flat, _UNUSED: unused}
+    names = {note: now.layout.names(mask) for note, mask in notes.items() if mask.any()}
+    return tuple(note.format(named) for note, named in names.items() if named)
 
 
 def _shown(run: Run) -> SolverState:

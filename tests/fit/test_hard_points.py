@@ -269,3 +269,74 @@ def test_parameters_that_only_a_penalty_touches_cost_few_passes(start, x64):
 def test_a_start_that_is_not_finite_is_named_with_no_data_too():
     with pytest.raises(ValueError, match="The start is not finite"):
         sls.minimize(lambda w: jnp.log(w).sum(), -np.ones(7))
+
+
+def with_sentinels(columns, code):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(2000, columns))
+    y = x[:, :6] @ [0.3, -0.2, 0.1, 1, 1, 1] + rng.normal(size=2000)
+    x[1000, :3] = code
+    return x, y
+
+
+@pytest.mark.parametrize("code", [-1e9, 1e12])
+def test_a_row_of_sentinels_is_blamed_on_the_dtype_at_every_door(code):
+    data = with_sentinels(6, code)
+    with pytest.warns(UserWarning, match=r"dtype limits (params\[[012]\],? ?)+\.$"):
+        assert sls.minimize(squared_error, np.zeros(6), data).status == "precision"
+    assert not sls.argmin(squared_error, np.zeros(6), data).success
+
+
+def test_a_row_of_sentinels_among_many_columns_is_not_converged(recwarn):
+    assert sls.minimize(squared_error, np.zeros(40), with_sentinels(40, -1e9)).status == "precision"
+
+
+def test_a_row_of_sentinels_is_solved_in_float64(x64):
+    x, y = with_sentinels(6, -1e9)
+    result = sls.minimize(squared_error, np.zeros(6), (x, y))
+    assert result.success
+    np.testing.assert_allclose(result.params, least_squares(x, y), atol=1e-4)
+
+
+@pytest.mark.parametrize("tol", [None, 1e-4, 1e-2])
+def test_a_loose_tolerance_does_not_excuse_a_flat_saddle_among_many_parameters(tol):
+    def loss(w):
+        along, across = w.sum() / len(w) ** 0.5, w - w.mean()
+        return along**6 - along**4 + across @ across + 1
+
+    result = sls.minimize(loss, np.sin(np.arange(1100) * 2 * np.pi / 11) / 10, tol=tol)
+    assert result.success and result.value == pytest.approx(23 / 27, rel=tol or 1e-5)
+
+
+def test_a_flat_saddle_at_which_the_loss_is_zero_is_left():
+    result = sls.minimize(lambda w: w[0] ** 2 + w[1] ** 3 + w[1] ** 4, np.array([1.0, 0]))
+    assert result.success and result.value == pytest.approx(-27 / 256, rel=1e-5)
+
+
+def test_a_huge_first_loss_does_not_make_a_small_one_count_as_zero(recwarn):
+    rng = np.random.default_rng([5, 11, 18])
+    t = 10 ** rng.uniform(0, rng.uniform(1, 6), 60)
+    y = t ** rng.uniform(-1, 1.5) * 10 ** rng.uniform(-2, 2) * (1 + 0.05 * rng.normal(size=60))
+    result = sls.minimize(lambda w, e: (w[0] * e[0] ** w[1] + w[2] - e[1]) ** 2, np.ones(3), (t, y))
+    assert result.value < 3.0091e-7  # it passes 1.4e-4 with a loss that began at 1.5e10
+
+
+def test_a_variance_of_zero_on_the_log_scale_is_explained():
+    def loss(w, y):
+        variance = 1 + jnp.exp(w["log_variance"])
+        return (y - w["mean"]) ** 2 / variance + jnp.log(variance)
+
+    y = 0.8 * np.random.default_rng(0).normal(size=500)
+    with pytest.warns(UserWarning, match=r"\['log_variance'\] ran towards minus infinity"):
+        result = sls.minimize(loss, {"log_variance": 0.0, "mean": 1.0}, y)
+    assert result.status == "no-effect" and "separable" not in result.advice
+    assert result.params["mean"] == pytest.approx(y.mean(), abs=1e-4)
+
+
+@pytest.mark.parametrize("columns", [3, 40])
+def test_the_host_keeps_its_state_in_float32(columns):
+    states = []
+    x, y = classification(2000, columns)
+    x[:, 0] = x[:, 1]
+    sls.minimize(logistic, np.zeros(columns), (x, y), (0.0,), l1=1e-3, callback=states.append)
+    assert {leaf.dtype.itemsize for state in states for leaf in jax.tree.leaves(state)} == {1, 4}

@@ -267,3 +267,16 @@ def test_a_rule_that_closes_over_a_traced_value_gives_a_fit_but_refuses_its_deri
     assert jax.jit(fit)(4.0) == pytest.approx(1 / 4)
     with pytest.raises(TypeError, match="argument of the rule"):
         jax.grad(fit)(4.0)
+
+
+def test_fits_in_batches_are_those_made_at_once(monkeypatch):
+    targets = np.float32(np.random.default_rng(0).normal(size=(19, len(Y))))
+
+    def fits():
+        return jax.vmap(lambda y: sls.argmin(lambda w, e: squared_error(w, e), START, (X, y)))
+
+    monkeypatch.setattr("sls_jax._solve.batches._BATCH_ENTRIES", 1)
+    assert "length=3" in str(jax.make_jaxpr(fits())(targets))
+    found = fits()(targets)
+    assert found.success.all()
+    np.testing.assert_allclose(found.params, least_squares(X, targets.T).T, atol=1e-5)
