@@ -31,7 +31,7 @@ from sls_jax._objective.mean_loss import Objective
 
 RULE = Rule(max_alpha=1.0, theta=newton.RULE.theta)
 PATIENCE = 12  # trials with no progress, after which a sample is given up
-_CAUTION = 2  # a quasi-Newton model underestimates f − f*, for it has not seen every direction
+_CAUTION = 4  # a quasi-Newton model underestimates f − f*, for it has not seen every direction
 _MAX_CANCELLATION = 1e3  # more slack than this would let the loss rise visibly
 
 
@@ -190,7 +190,7 @@ def _sampled(
     origin = select(at_origin & (whole | ~origin.exact), Origin(origin.x, seen, whole), origin)
     # A run that began with too small a budget makes its full pass once it is given more.
     belated = full_pass & (sampling.chunks > 0)
-    x, value, estimate = select(belated, (x, value, sampling.estimate), (point, *grown))
+    x, value, estimate = select(belated, (x, value, sampling.estimate), (point, grown[0], grown[1]))
     # Rejections before say nothing about the length of a direction from other examples.
     search = search._replace(alpha=xp.ones_like(search.alpha))
     chunks = select(full_pass, sampling.chunks, sampling.wanted)

@@ -75,9 +75,11 @@ def measure(
     flattest = select(known, _rescaled(previous, scale), flattest)
     searched = known | (norm(search.r) <= _UNSEEN)
 
-    # A residual r hides a gain of at most ‖r‖²/2 over the least eigenvalue.
+    # A residual r hides a gain of at most ‖r‖²/2 over the least eigenvalue. One far below the
+    # Rayleigh quotient over √n would have dominated the search.
     g, flat = used * scale * active.gradient, flattest[1] < CLEAR * SHIFT
-    floor = xp.maximum(~flat * xp.sqrt(SHIFT * accuracy.gain), 4 * accuracy.noise)
+    least = xp.maximum(searched * flattest[1] / (4 * len(x) ** 0.5), SHIFT)
+    floor = xp.maximum(~flat * xp.sqrt(least * accuracy.gain), 4 * accuracy.noise)
 
     def solved(now: Iteration) -> jax.Array:
         goes_on = (-g @ now.x / 2 > accuracy.gain) | ~searched
@@ -164,5 +166,7 @@ def _rayleigh(v: jax.Array, Hv: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _rescaled(previous: Model, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The previous flattest direction and its curvature. A steep one has left only that."""
     v = previous.Q[1] * previous.scale / scale
-    return _rayleigh(v, previous.eigenvalues[1] * previous.Q[1] * scale / previous.scale)
+    found = _rayleigh(v, previous.eigenvalues[1] * previous.Q[1] * scale / previous.scale)
+    return found[0], namespace(v).where(v.any(), found[1], previous.eigenvalues[1])

@@ -84,7 +84,7 @@ class Plan:
         if (least := least_group(size, layout.size, work)) > 1:
             rows, groups = max(rows, least), max(2, min(groups, rows // least))
         most = max(2, cost.rows // BLOCK) if callable(data) else cost.rows
-        chunk_shape, cost = (min(rows, most), groups), cost._replace(work=work)
+        chunk_shape, cost = (min(rows, most), groups), cost._replace(work=int(work))
         return cls(terms, method, layout, chunk_shape, cost, axis_name), args
 
     def chunking(self, data: PyTree, shards: int = 1) -> Chunking:

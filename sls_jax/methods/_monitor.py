@@ -1,4 +1,4 @@
-"""When the published method and its rivals put their point to the certificate."""
+"""When the published method and its rivals claim convergence, which Newton's method then tests."""
 
 from typing import NamedTuple
 

@@ -2,7 +2,7 @@
 
 A run measures the curvature L first, so that no method is handed a worse scale than another. With
 `whiten`, it is a sequence of stages, each the method itself in coordinates of its own. A claim of
-convergence counts only once it has passed the certificate.
+convergence counts only once Newton's method has confirmed it.
 """
 
 import abc
@@ -21,6 +21,7 @@ from sls_jax._core.transition import LinesearchState, Rule
 from sls_jax._fit import finish, hessian, sizes
 from sls_jax._fit.finish import Finish
 from sls_jax._fit.moves import Findings, Iterate, Move
+from sls_jax._fit.problem import Point as PointWithSpread
 from sls_jax._fit.problem import Problem
 from sls_jax._objective import estimates
 from sls_jax._objective.flatten import Layout
@@ -35,7 +36,7 @@ _PILOT = 256  # examples that measure the curvature. The search corrects a rough
 
 
 class Claim(NamedTuple):
-    """A claim of convergence, on its way to the certificate."""
+    """A claim of convergence, on its way to Newton's method."""
 
     chunks: jax.Array  # to examine it on, or zero if there is none
     at: Point  # its x is NaN until it has been surveyed on those
@@ -291,7 +292,7 @@ def _examine(
 
     products = functools.partial(hessian.of_sample, objective, Sample(0, claim.chunks))
     problem = Problem(evaluate, products, None, sum(objective.layout.sizes))
-    point = finish.Point(*claim.at, xp.full_like(now.value, jnp.inf))
+    point = PointWithSpread(*claim.at, spread=xp.full_like(now.value, jnp.inf))
     start = Finish.start(point).continuing(point, claim.origin, monitor.decrease, xp.bool_(True))
     tolerance = start.descent.tolerance(tol)
     lowest = point.value - tolerance.gap - transition.round_off(point.value)

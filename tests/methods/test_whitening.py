@@ -35,7 +35,7 @@ def test_it_converges_in_any_units():
     assert logistic_gap(units * scaled.params, X, Y) < 1e-4
 
 
-def test_its_coordinates_precondition_the_certificate_of_many_parameters():
+def test_its_coordinates_precondition_the_krylov_model_of_many_parameters():
     (x, y), units = classification(N, 40), np.geomspace(1e-3, 1e3, 40, dtype=np.float32)
     result = sls.minimize(loss, np.zeros(40), (x * units, y), (units, 1e-3), NAME)
     assert result.success and logistic_gap(units * result.params, x, y) < 1e-4

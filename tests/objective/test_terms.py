@@ -78,7 +78,7 @@ def test_the_penalty_is_evaluated_once_a_sweep_and_as_it_is_now():
         assert 0 < len(calls) < 5 * result.passes  # a pass has 24 chunks
 
 
-def test_the_certificate_sees_a_saddle_that_only_the_penalty_makes():
+def test_the_last_test_sees_a_saddle_that_only_the_penalty_makes():
     result = sls.minimize(
         lambda w, y: (w[0] - y) ** 2, ZEROS[:2], Y, penalty=lambda w: (w[1] ** 2 - 1) ** 2
     )

@@ -289,7 +289,7 @@ def test_the_pure_pair_scans_and_vmaps_to_the_same_run(method):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_memory_follows_the_chunk_and_not_the_sample(method):
-    init, step = sls.solver(squared_error, before_claims(method))  # "auto" has the certificate
+    init, step = sls.solver(squared_error, before_claims(method))  # "auto" has Newton's method
     rows = 10**8
     data = jax.ShapeDtypeStruct((rows, 5), np.float32), jax.ShapeDtypeStruct((rows,), np.float32)
     program = jax.jit(step).lower(jax.eval_shape(init, START, data), data).compile()
