@@ -10,7 +10,7 @@ from sls_jax.methods._names import resolve
 
 
 def before_claims(method):
-    """For a test of `solver` that ends before any claim, and so need not compile Newton's method."""
+    """For a test of `solver` that ends before any claim, and so need not compile its test."""
     kind = type(method := resolve(method))
     if not hasattr(kind, "_search"):
         return method

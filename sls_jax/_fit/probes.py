@@ -63,6 +63,12 @@ def planned(problem: Problem, end: Descent, tol: Any) -> Probes:
     coarse = (rounding.gain > tolerance.resolution) & ~rounding.exact_fit
     is_flat = (model.eigenvalues <= end.flatness) | ~end.settled
 
+    # The loss of separable classes only falls, until its digits or its exponent run out.
+    limits = np.finfo(x.dtype)
+    vanished = ~end.settled & (abs(point.value) < limits.eps**3 * end.decrease)
+    vanished |= tolerance.size < limits.tiny / limits.eps
+    ran_off = vanished & (model.zero_rows | ~rounding.exact_fit) & (x != end.origin)
+
     travel = Travel.of(model, x, end.origin, tolerance.size)
     # A steep side lends a curved valley curvature, which may hide a slope that matters.
     sloping = norm(is_flat * slopes) * norm(model.separate(x)) > tolerance.resolution
@@ -78,12 +84,13 @@ def planned(problem: Problem, end: Descent, tol: Any) -> Probes:
         (inexact, leap),
         (inexact, -leap),
     ]
-    steps = xp.stack([xp.where(wanted & ~coarse, step, 0) for wanted, step in candidates])
+    steps = xp.stack(
+        [xp.where(wanted & ~coarse & ~ran_off.any(), step, 0) for wanted, step in candidates]
+    )
     steps = xp.where(xp.isfinite(steps), steps, 0)
 
     margin = rounding.slack + CLEAR * rounding.gain
     ignored = model.Q @ (model.scale * active.gradient) - slopes
-    underflow = tolerance.size < np.finfo(x.dtype).tiny / np.finfo(x.dtype).eps
     return Probes(
         plan=Plan(
             point, end.decrease, end.settled, round_off, margin, steps, travel, model.zero_rows
@@ -93,7 +100,7 @@ def planned(problem: Problem, end: Descent, tol: Any) -> Probes:
         y_back=xp.zeros_like(x),
         faint=xp.where(end.settled & (steps[KICK] != 0).any(), model.shift(ignored), 0),
         silent=model.zero_rows,
-        ran_off=underflow & (model.zero_rows | ~rounding.exact_fit) & (x != end.origin),
+        ran_off=ran_off,
         imprecise=coarse & beyond.leading(rounding.by_entry),
     )
 

@@ -32,7 +32,7 @@ class Auto(Method):
     _memory_tag = "5"
     _runs_on_host = True
     _takes_constraints = True
-    _stream_as_rows = 2**9  # which gives chunks of 16 draws
+    _stream_as_rows = 2**6  # which gives chunks of 16 draws
 
     # Not options: the ablation overrides them to measure what each part contributes.
     _pairs: ClassVar[int] = 16

@@ -167,7 +167,8 @@ def test_a_different_start_is_ignored_with_a_warning(tmp_path):
     first = run("arrays", tmp_path, checkpoint=tmp_path)
     data = regression(columns=3)
     with pytest.warns(UserWarning, match="params.*ignored"):
-        assert_identical(sls.minimize(squared_error, np.ones(3), data, checkpoint=tmp_path), first)
+        again = sls.minimize(squared_error, np.ones(3), data, max_passes=200, checkpoint=tmp_path)
+    assert_identical(again, first)
     with warnings.catch_warnings(action="error"):
         for start in (np.zeros(3), first.params):
             sls.minimize(squared_error, start, data, checkpoint=tmp_path)
