@@ -14,7 +14,7 @@ from scipy.special import expit
 
 from benchmarks import scale
 from benchmarks.convex import calls, peers
-from benchmarks.convex.measure import Case, print_table, timed
+from benchmarks.convex.measure import GAP, Case, print_table
 
 
 class Tall(NamedTuple):
@@ -52,23 +52,16 @@ def main():
     rows = int(np.ceil(options.rows / scale.BLOCK)) * scale.BLOCK
     problem = Tall(*scale.tall(rows))
     case = Case("tall", problem, problem.optimum())
-    ours, (passes, theirs) = calls.warm_seconds(case)
-
+    goal = case.optimum + GAP * (case.initial - case.optimum)
+    loop, data = peers.lbfgs_loop(problem.loss, goal), jax.device_put(problem.data)
     jax.config.update("jax_enable_compilation_cache", False)
-    jax.clear_caches()
-    first = timed(lambda: case.minimize(max_passes=case.budgets[0]).params)[1]
-    jax.clear_caches()
-    loop = peers.lbfgs_loop(problem.loss, case.goal)
-    their_first = timed(lambda: loop(problem.params, jax.device_put(problem.data)))[1]
+    ours = calls.first_and_warm(lambda: case.minimize().params)
+    theirs = calls.first_and_warm(lambda: loop(problem.params, data))
 
     print(f"{rows:,} rows of {scale.COLUMNS} columns on {jax.devices()[0].device_kind}\n")
-    measures = {
-        "Passes": (np.median(case.budgets), passes),
-        "Seconds with compilation": (first, their_first),
-        "Warm seconds (only the peer has its data on the device)": (ours, theirs),
-    }
-    cells = [[name, f"{a:.2f}", f"{b:.2f}", f"{b / a:.1f}×"] for name, (a, b) in measures.items()]
-    print_table(["To a gap of 1e-4", "minimize", "optax.lbfgs", "Ratio"], cells)
+    pairs = zip(("First call", "Warm"), ours, theirs, strict=True)
+    cells = [[name, f"{a:.3f}", f"{b:.3f}", f"{b / a:.2f}×"] for name, a, b in pairs]
+    print_table(["Seconds", 'minimize, to "converged"', "optax.lbfgs, to 1e-5", "Our speed"], cells)
 
 
 if __name__ == "__main__":

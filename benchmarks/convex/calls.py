@@ -27,20 +27,20 @@ def _rebuilt(data, l2):
     return problems.classification(*data, l2) if l2 else problems.least_squares(*data)
 
 
-def _first_and_warm(call):
+def first_and_warm(call):
     first = timed(call)[1]
     return first, timed(call, 3 if first < 5 else 1)[1]
 
 
 def _ours(data, l2):
     loss, params, data, _ = _rebuilt(data, l2)
-    return _first_and_warm(lambda: sls.minimize(loss, params, data, progress=False).params)
+    return first_and_warm(lambda: sls.minimize(loss, params, data, progress=False).params)
 
 
 def _theirs(data, l2, goal):
     loss, params, data, _ = _rebuilt(data, l2)
     run, data = peers.lbfgs_loop(loss, goal), jax.device_put(data)
-    return _first_and_warm(lambda: run(params, data))
+    return first_and_warm(lambda: run(params, data))
 
 
 def seconds(cases):
