@@ -74,12 +74,12 @@ def resumed(memory: Approach, decrease: jax.Array) -> Approach:
 
 
 def move(
-    objective: Objective, now: Iterate, room: jax.Array, tol: jax.Array, options: Options
+    objective: Objective, now: Iterate, budget: jax.Array, tol: jax.Array, options: Options
 ) -> tuple[Iterate, Move]:
     """All three kinds share one sweep, so that a trace compiles the loss once for them."""
-    xp, sampling = namespace(now.x), now.memory.sampling.within_budget(objective, room)
+    xp, sampling = namespace(now.x), now.memory.sampling.within_budget(objective, budget)
     now = now._replace(memory=now.memory._replace(sampling=sampling))
-    full_pass = sampling.wants_full_pass(objective, room)
+    full_pass = sampling.wants_full_pass(objective, budget)
     sample = sampling.next_sample(objective, full_pass)
     cost = objective.examples(sample.stop) - objective.examples(sample.start)
     trying = ~full_pass & (sampling.wanted == sampling.chunks)
@@ -94,7 +94,7 @@ def move(
         untested = Test(xp.zeros_like(now.value), xp.bool_(False), xp.int32(0))
         after, test = cond(
             trying,
-            lambda: _tried(objective, now, point, found, room - cost, options),
+            lambda: _tried(objective, now, point, found, budget - cost, options),
             lambda: (_sampled(objective, now, point, found, full_pass), untested),
         )
         there, finite = (after.x == point).all(), xp.isfinite(after.value)
@@ -109,7 +109,7 @@ def move(
         return after, Move(trying, cost + 2 * fresh, status, slope, size, test_size)
 
     least = cost + tested * 2 * objective.examples(1)
-    return cond(least <= room, swept, lambda: (now, Move.over_budget(now)))
+    return cond(least <= budget, swept, lambda: (now, Move.over_budget(now)))
 
 
 def _active_set(objective: Objective, now: Iterate) -> ActiveSet | None:
@@ -133,7 +133,7 @@ def _tried(
     now: Iterate,
     point: jax.Array,
     found: Sketch,
-    room: jax.Array,
+    budget: jax.Array,
     options: Options,
 ) -> tuple[Iterate, Test]:
     """Let the α/δ rule decide a trial, and learn from it."""
@@ -157,7 +157,7 @@ def _tried(
         error = options.accuracy * transition.delta_squared_for(RULE, search, slope)
         ends, trials = xp.stack([x, point]), search.num_trials
         test = fresh_test.on_fresh_examples(
-            objective, ends, change, slack, error, sampling.wanted, trials, room
+            objective, ends, change, slack, error, sampling.wanted, trials, budget
         )
         return test, transition.sufficient_decrease(RULE, search, test.change, slope, slack)
 
@@ -223,7 +223,7 @@ def _planned(
     curvature, direction, gap = curvature.plan(shape, x, value, sampling.estimate.gradient, active)
     stall = memory.stall.after(value, _slack(now), gap.remaining, ~trying)
 
-    allowed = Tolerance.at(tol, value, memory.decrease, sampling.estimate.spread).gap
+    allowed = Tolerance.at(tol, value, memory.decrease, sampling.estimate.value_spread).gap
     if active is not None:
         # Newton's method is dear while entries still come and go.
         steady = (~active.free | (active.inside(x) & active.inside(x + direction))).all()

@@ -94,12 +94,12 @@ class Finish(NamedTuple):
 
 
 def move(
-    problem: Problem, now: Finish, tol: Any, room: Any, precondition: Precondition | None = None
+    problem: Problem, now: Finish, tol: Any, budget: Any, precondition: Precondition | None = None
 ) -> Finish:
-    """A step or a probe, in `room` passes. With no preconditioner, every model is dense."""
+    """A step or a probe, in `budget` passes. With no preconditioner, every model is dense."""
     return cond(
         now.descent.descending,
-        lambda: _stepped(problem, now, tol, room, precondition),
+        lambda: _stepped(problem, now, tol, budget, precondition),
         lambda: _probed(problem, now, tol),
     )
 
@@ -108,18 +108,18 @@ def run(
     problem: Problem,
     start: Finish,
     tol: Any,
-    room: Any,
+    budget: Any,
     precondition: Precondition | None = None,
     lowest: Any = -np.inf,
 ) -> Finish:
-    """Moves until a verdict, for at most `room` passes, or until the loss is below `lowest`."""
+    """Moves until a verdict, for at most `budget` passes, or until the loss is below `lowest`."""
 
     def going(now: Finish) -> jax.Array:
-        affordable = now.descent.passes + now.least_passes <= room
+        affordable = now.descent.passes + now.least_passes <= budget
         return now.running & affordable & ~(now.descent.point.value < lowest)
 
     def stepped(now: Finish) -> Finish:
-        return _stepped(problem, now, tol, room - now.descent.passes, precondition)
+        return _stepped(problem, now, tol, budget - now.descent.passes, precondition)
 
     # Under vmap a branch costs as much as both of its sides, so each kind of move has its loop.
     def descended_and_probed(now: Finish) -> Finish:
@@ -134,7 +134,7 @@ def run(
 
 
 def _stepped(
-    problem: Problem, now: Finish, tol: Any, room: Any, precondition: Precondition | None
+    problem: Problem, now: Finish, tol: Any, budget: Any, precondition: Precondition | None
 ) -> Finish:
     xp, size = namespace(now.dense), len(now.descent.point.x)
     always_dense = precondition is None or size <= FEW
@@ -146,7 +146,7 @@ def _stepped(
 
         def by_krylov() -> Model:
             assert precondition is not None
-            most = xp.minimum(room - 1, _FIRST_PRODUCTS + 2 * previous.products)
+            most = xp.minimum(budget - 1, _FIRST_PRODUCTS + 2 * previous.products)
             preconditioning = precondition(active.free)
             return krylov.measure(problem, x, active, previous, preconditioning, accuracy, most)
 
@@ -162,15 +162,15 @@ def _stepped(
     stage = xp.where(ended, newton.SETTLED, descent.stage)
     descent = descent._replace(stage=stage, near=descent.near & ~probing)
     after = now._replace(descent=descent, probing=probing)
-    return after if always_dense or never_dense else _dense_if_needed(after, room)
+    return after if always_dense or never_dense else _dense_if_needed(after, budget)
 
 
-def _dense_if_needed(now: Finish, room: Any) -> Finish:
+def _dense_if_needed(now: Finish, budget: Any) -> Finish:
     """The matrix takes over once a Krylov model has cost as much in vain, or cannot be trusted."""
     descent, model, size = now.descent, now.descent.model, len(now.descent.point.x)
     needed = (~model.resolved & (model.products >= size)) | (descent.stage == newton.STALLED)
     needed |= descent.near & krylov.is_ill_conditioned(model, descent.point)
-    switch = needed & ~now.dense & ~now.probing & (room - model.products > _DENSE_MODELS * size)
+    switch = needed & ~now.dense & ~now.probing & (budget - model.products > _DENSE_MODELS * size)
     anew = descent.restarted(descent.point, descent.decrease)
     return now._replace(descent=select(switch, anew, descent), dense=now.dense | switch)
 

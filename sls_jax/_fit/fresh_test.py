@@ -34,14 +34,14 @@ def on_fresh_examples(
     error: jax.Array,
     chunks: jax.Array,
     trials: jax.Array,
-    room: jax.Array,
+    budget: jax.Array,
 ) -> Test:
     """Test a step between two `ends`, to a standard `error`. The first `chunks` saw a `change`."""
     xp, rest = namespace(ends), objective.max_chunks - chunks
     most = xp.minimum(-(-chunks // 2), rest)  # so the test costs no more than the trial
     shuffle = scramble(trials.astype(np.uint32), objective.source.seed) >> 1
     first = chunks + shuffle.astype(np.int32) % (rest - most + 1)
-    most = xp.minimum(most, room // (2 * objective.examples(1)))
+    most = xp.minimum(most, budget // (2 * objective.examples(1)))
     least = xp.minimum(most, -(-LEAST_EXAMPLES // objective.examples(1)))
     limits = xp.array([first, first + least, first + most], np.int32)
 

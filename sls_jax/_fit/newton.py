@@ -98,7 +98,7 @@ class Descent(NamedTuple):
         return self.stage == SETTLED
 
     def tolerance(self, tol: Any) -> Tolerance:
-        return Tolerance.at(tol, self.point.value, self.decrease, self.point.spread)
+        return Tolerance.at(tol, self.point.value, self.decrease, self.point.value_spread)
 
 
 def reach(value: jax.Array, slopes: jax.Array) -> jax.Array:

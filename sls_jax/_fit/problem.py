@@ -14,7 +14,7 @@ class Point(NamedTuple):
     x: jax.Array
     value: jax.Array  # with the L1 penalty. It is NaN if the gradient is not finite
     gradient: jax.Array  # without the penalty
-    spread: jax.Array  # the standard deviation of one example's loss
+    value_spread: jax.Array  # the standard deviation of one example's loss
 
 
 class Problem(NamedTuple):
@@ -24,10 +24,10 @@ class Problem(NamedTuple):
     size: int  # of the vector, without its padding
 
     def at(self, x: jax.Array) -> Point:
-        value, gradient, spread = self.evaluate(x)
+        value, gradient, value_spread = self.evaluate(x)
         if self.constraints is not None:
             value = value + self.constraints.penalty(x)
-        return Point(x, value + (0 * x) @ gradient, gradient, spread)
+        return Point(x, value + (0 * x) @ gradient, gradient, value_spread)
 
     def active_set(self, point: Point) -> ActiveSet:
         """An entry on a bound is free if it has no slope, for the curvature may lead it away."""

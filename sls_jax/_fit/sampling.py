@@ -20,7 +20,7 @@ class Estimate(NamedTuple):
 
     examples: jax.Array
     gradient: jax.Array
-    spread: jax.Array  # the standard deviation of one example's loss
+    value_spread: jax.Array  # the standard deviation of one example's loss
 
     @classmethod
     def of(cls, found: Sketch) -> "Estimate":
@@ -48,19 +48,21 @@ class Sampling(NamedTuple):
         origin = Origin(x, zero + np.nan, xp.bool_(False))
         return cls(xp.int32(0), wanted, origin, Estimate(zero, xp.zeros_like(x), zero))
 
-    def within_budget(self, objective: Objective, room: jax.Array) -> "Sampling":
+    def within_budget(self, objective: Objective, budget: jax.Array) -> "Sampling":
         """Grow to the whole set while the budget allows, to compare the end with the start."""
-        xp, unseen = namespace(room), objective.size - objective.examples(self.chunks)
+        xp, unseen = namespace(budget), objective.size - objective.examples(self.chunks)
         # A trial and its test evaluate twice the sample at most.
-        last_chance = (room - 2 * objective.examples(self.wanted + 1) < unseen) & (room >= unseen)
+        last_chance = (budget - 2 * objective.examples(self.wanted + 1) < unseen) & (
+            budget >= unseen
+        )
         wanted = xp.where(self.origin.exact & last_chance, objective.max_chunks, self.wanted)
         return self._replace(wanted=wanted)
 
-    def wants_full_pass(self, objective: Objective, room: jax.Array) -> jax.Array:
+    def wants_full_pass(self, objective: Objective, budget: jax.Array) -> jax.Array:
         """One pass at the start gives the loss there, and each parameter's scale."""
         unread = self.estimate.examples == 0
         partial = (self.chunks > 0) | (unread & (self.wanted < objective.max_chunks))
-        return ~self.origin.exact & partial & (room // FULL_PASS_BUDGET >= objective.size)
+        return ~self.origin.exact & partial & (budget // FULL_PASS_BUDGET >= objective.size)
 
     def next_sample(self, objective: Objective, full_pass: jax.Array) -> Sample:
         """The whole set, the examples by which the sample grows, or the sample in hand."""
@@ -75,7 +77,7 @@ class Sampling(NamedTuple):
         share = new.examples / examples
         value = value + share * (found.value - value)
         gradient = old.gradient + share * (new.gradient - old.gradient)
-        both = value, Estimate(examples, gradient, new.spread)
+        both = value, Estimate(examples, gradient, new.value_spread)
         return select(self.chunks > 0, both, (found.value, new))
 
     def noise(self, objective: Objective) -> jax.Array:

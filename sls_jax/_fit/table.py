@@ -40,10 +40,10 @@ def alone_passes(size: int) -> int:
     return _STEPS * (size + 5)
 
 
-def goes_alone(objective: Objective, room: jax.Array) -> jax.Array:
+def goes_alone(objective: Objective, budget: jax.Array) -> jax.Array:
     size, work = objective.layout.size, objective.work * objective.max_chunks
     cheap = size <= finish.FEW and size * work <= _CHEAP_WORK
-    return cheap & (room // objective.size >= alone_passes(size))
+    return cheap & (budget // objective.size >= alone_passes(size))
 
 
 def problem_of(objective: Objective, options: Options) -> Problem:
@@ -57,41 +57,43 @@ def problem_of(objective: Objective, options: Options) -> Problem:
     return Problem(evaluate, products, objective.constraints, sum(objective.layout.sizes))
 
 
-def compile_programs(objective: Objective, now: Iterate, room: jax.Array, options: Options) -> None:
+def compile_programs(
+    objective: Objective, now: Iterate, budget: jax.Array, options: Options
+) -> None:
     """On the host, call the programs that the run is likely to need, on no examples."""
     x, none, size = now.x, Sample(0, 0), len(now.x)
     sketch.sweep(objective, x, none, options.shape.rows)
-    if room // objective.size > now.memory.finish.model_passes:
+    if budget // objective.size > now.memory.finish.model_passes:
         rows = namespace(x).zeros((size if size <= finish.FEW else 1, size), x.dtype)
         hessian.of_sample(objective, none, x, rows)
     sampled = now.memory.approach.sampling.wanted < objective.max_chunks
-    if sampled and not goes_alone(objective, room):
+    if sampled and not goes_alone(objective, budget):
         limits, numbers = np.zeros(3, np.int32), np.ones(4, x.dtype)
         objective.call(fresh_test.paired_change, np.stack([x, x]), limits, numbers)
 
 
 def move(
-    objective: Objective, now: Iterate, room: jax.Array, tol: jax.Array, options: Options
+    objective: Objective, now: Iterate, budget: jax.Array, tol: jax.Array, options: Options
 ) -> tuple[Iterate, Move]:
     xp, memory = namespace(now.x), now.memory
 
     def approached() -> tuple[Iterate, Move]:
         sampling = memory.approach.sampling
-        first = (sampling.estimate.examples == 0) & goes_alone(objective, room)
+        first = (sampling.estimate.examples == 0) & goes_alone(objective, budget)
         sampling = sampling._replace(wanted=xp.where(first, objective.max_chunks, sampling.wanted))
         before = now._replace(memory=memory.approach._replace(sampling=sampling))
-        after, made = approach.move(objective, before, room, tol, options)
+        after, made = approach.move(objective, before, budget, tol, options)
         joint = memory._replace(approach=after.memory, alone=memory.alone | first)
         return after._replace(memory=joint), made
 
     # Turns that do not pay take at most half of the passes.
     slow = memory.approach.exact_trials >= memory.finish.descent.model.products + 2 * PATIENCE
     due = ~memory.finishing & (memory.approach.near | slow | memory.alone)
-    due &= room // objective.size > memory.finish.model_passes
+    due &= budget // objective.size > memory.finish.model_passes
 
     def finished() -> tuple[Iterate, Move]:
         handed = cond(due, lambda: _handed_over(now), lambda: now)
-        return _finished(objective, handed, room, tol, options)
+        return _finished(objective, handed, budget, tol, options)
 
     return cond(memory.finishing | due, finished, approached)
 
@@ -99,7 +101,7 @@ def move(
 def _handed_over(now: Iterate) -> Iterate:
     memory, xp = now.memory, namespace(now.x)
     _, _, origin, estimate = memory.approach.sampling
-    point = Point(now.x, now.value, estimate.gradient, estimate.spread)
+    point = Point(now.x, now.value, estimate.gradient, estimate.value_spread)
     fresh = memory.finish.continuing(
         point, origin.x, memory.approach.decrease, memory.approach.near
     )
@@ -107,11 +109,11 @@ def _handed_over(now: Iterate) -> Iterate:
 
 
 def _finished(
-    objective: Objective, now: Iterate, room: jax.Array, tol: jax.Array, options: Options
+    objective: Objective, now: Iterate, budget: jax.Array, tol: jax.Array, options: Options
 ) -> tuple[Iterate, Move]:
     """One of Newton's moves. Those that follow a probe are no trials, until they lead lower."""
     xp, memory, problem = namespace(now.x), now.memory, problem_of(objective, options)
-    before, passes = memory.finish, room // objective.size
+    before, passes = memory.finish, budget // objective.size
     # A run that had ended has been given a new tolerance or budget.
     before = cond(before.running, lambda: before, before.reopened)
     search = now.search._replace(alpha=before.descent.search.alpha)

@@ -24,11 +24,11 @@ class Tolerance(NamedTuple):
 
     @classmethod
     def at(
-        cls, tol: Any, value: jax.Array, decrease: jax.Array, spread: Any = np.inf
+        cls, tol: Any, value: jax.Array, decrease: jax.Array, value_spread: Any = np.inf
     ) -> "Tolerance":
-        """`spread` is the standard deviation of one example's loss."""
+        """`value_spread` is the standard deviation of one example's loss."""
         xp, round_off = namespace(value, decrease), transition.round_off(value)
-        size = xp.minimum(abs(value), xp.maximum(xp.maximum(spread, decrease), 8 * round_off))
+        size = xp.minimum(abs(value), xp.maximum(xp.maximum(value_spread, decrease), 8 * round_off))
         scale = xp.where(decrease <= transition.round_off(size), size, xp.minimum(size, decrease))
         least = xp.minimum(tol, np.finfo(value.dtype).eps)
         return cls(tol, size, xp.maximum(tol * scale, least * size), decrease)

@@ -28,7 +28,7 @@ class Memory(NamedTuple):
 def move(
     objective: Objective,
     now: Iterate,
-    room: jax.Array,
+    budget: jax.Array,
     tol: jax.Array,
     table_options: approach.Options,
     stream_options: stream.Options,
@@ -39,7 +39,7 @@ def move(
 
     def as_stream() -> tuple[Iterate, Move]:
         after, made = stream.move(
-            objective, now._replace(memory=drawing), room, tol, stream_options
+            objective, now._replace(memory=drawing), budget, tol, stream_options
         )
         return after._replace(memory=memory._replace(stream=after.memory)), made
 
@@ -51,8 +51,8 @@ def move(
         )
         handed = select(unread & (drawing.drawn > 0), handed, memory.table.approach)
         before = now._replace(memory=memory.table._replace(approach=handed))
-        after, made = table.move(objective, before, room, tol, table_options)
+        after, made = table.move(objective, before, budget, tol, table_options)
         return after._replace(memory=memory._replace(table=after.memory)), made
 
-    streaming = unread & (room // FULL_PASS_BUDGET < objective.size)
+    streaming = unread & (budget // FULL_PASS_BUDGET < objective.size)
     return cond(streaming & ~stream.exhausted(objective, drawing), as_stream, as_table)

@@ -292,7 +292,9 @@ def _examine(
 
     products = functools.partial(hessian.of_sample, objective, Sample(0, claim.chunks))
     problem = Problem(evaluate, products, None, sum(objective.layout.sizes))
-    point = PointWithSpread(*claim.at, spread=xp.full_like(now.value, jnp.inf))
+    point = PointWithSpread(
+        now.x, claim.at.value, claim.at.gradient, xp.full_like(now.value, jnp.inf)
+    )
     start = Finish.start(point).continuing(point, claim.origin, monitor.decrease, xp.bool_(True))
     tolerance = start.descent.tolerance(tol)
     lowest = point.value - tolerance.gap - transition.round_off(point.value)
