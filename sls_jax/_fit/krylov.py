@@ -22,6 +22,7 @@ from sls_jax._objective.constraints import ActiveSet
 
 LEAST_PRODUCTS = 3
 SHIFT = 1e-4  # of the diagonal. It lets the search end where directions are exactly flat
+_FLATTEST = 1e-16  # eigenvalue that any dtype could resolve
 _UNSEEN = 3e-3  # what is left of the arbitrary vector: about the chance to miss a shallow saddle
 _BALANCED = 4  # the rows' mean over their geometric mean. By chance alone it is 1.5
 _ROUNDS = 6  # of balancing, each of which takes the root of what is wrong
@@ -79,7 +80,8 @@ def measure(
     # Rayleigh quotient over √n would have dominated the search.
     g, flat = used * scale * active.gradient, flattest[1] < CLEAR * SHIFT
     least = xp.maximum(searched * flattest[1] / (4 * len(x) ** 0.5), SHIFT)
-    floor = xp.maximum(~flat * xp.sqrt(least * accuracy.gain), 4 * accuracy.noise)
+    least = xp.where(flat, _FLATTEST, least)
+    floor = xp.maximum(xp.sqrt(least) * xp.sqrt(accuracy.gain), 4 * accuracy.noise)
 
     def solved(now: Iteration) -> jax.Array:
         goes_on = (-g @ now.x / 2 > accuracy.gain) | ~searched
