@@ -4,7 +4,6 @@ import dataclasses
 import math
 
 import numpy as np
-from sls_jax.methods._auto.pool import changed
 
 from sls_jax._fit.stream.memory import changed
 from sls_jax.methods import Auto
