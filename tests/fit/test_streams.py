@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import sls_jax as sls
-from benchmarks.expectations import problems, programs
+from benchmarks.expectations import problems, programs, unseen
 
 
 def normal(key, n):
@@ -171,6 +171,12 @@ def test_a_jump_is_named(make):
     for key in range(3):
         with pytest.warns(UserWarning, match="likely cause is a jump"):
             assert solved(make, key, tol=1e-2)[1].status == "discontinuous"
+
+
+def test_a_run_does_not_drift_along_a_direction_that_no_draw_feels():
+    """Logits that all drift by 45 overflow their gradient, which then passes for a jump."""
+    for key in 11, 26, 35, 46, 69:
+        assert abs(solved(unseen.routing, key, max_samples=3e4)[1].params.mean()) < 2
 
 
 def test_a_plateau_on_a_bound_is_no_success():

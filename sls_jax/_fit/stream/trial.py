@@ -26,7 +26,6 @@ _SURPRISE = 30  # times the pool's spread: a window with more has met a tail tha
 _DOMINANT = 0.9  # of a window's noise. A draw with so much is held while steps keep shrinking it
 _SHRINKING = 0.8  # Newton's step on an exponential leaves 1/e
 _KEPT = 0.25  # the share of the pool's slope that a window must confirm, or it grows
-_OWN = 2  # times the share of its own noise that an entry keeps: the most it takes from the pool
 _FILLING = 10  # windows, at least, to fill the pool that the tolerance needs
 _LONG = 64  # windows, at least, in all the draws so far, once a run has outlasted that
 
@@ -149,6 +148,8 @@ def _carried(
 
     The window's error at the start is known from the pool, whose share of the draws is `older`.
     As a control variate, it corrects the end as far as a draw's noise is the same at both.
+    All entries share one slope. Their own would tilt a direction that no draw feels, and the run
+    would slide along it without end.
     """
     xp, pool, end = namespace(now.x), now.memory.pool, Pool.of(there)
     unit = xp.hypot(here.spread(), end.spread)
@@ -158,11 +159,10 @@ def _carried(
     explained = xp.clip(
         xp.nan_to_num(slope * (2 * both - slope * first).sum() / xp.sum(after**2)), 0, 1
     )
-    slopes = xp.fmin(slope, _OWN * xp.maximum(both / first, 0))
     draws = here.examples / xp.maximum(1 - explained * older, np.finfo(older.dtype).eps)
     return there.value + slope * older * (now.value - here.value), end._replace(
         draws=xp.minimum(draws, setting.objective.size),
-        gradient=there.gradient + slopes * older * (pool.gradient - here.gradient),
+        gradient=there.gradient + slope * older * (pool.gradient - here.gradient),
     )
 
 
