@@ -91,6 +91,7 @@ def ablation(_, problem):
 def trust(make, problem):
     """The awkward problems get a looser tolerance, or they would need millions of draws each."""
     tol, keys = (1e-4, 15) if make in MAIN else (1e-2, 10)
+    keys = 60 if make is PROBLEMS["low_rank"] else keys  # ten keys may all miss its plateaus
     allowed = tol * min(abs(problem.least), problem.excess(problem.start))
     runs = [minimized(problem, key, tol=tol, max_samples=10**6) for key in range(100, 100 + keys)]
     shares = np.array([problem.excess(run.params) / allowed for run in runs if run.success])
