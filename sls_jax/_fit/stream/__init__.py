@@ -34,22 +34,22 @@ __all__ = [
 
 
 def move(
-    objective: Objective, now: Iterate, room: jax.Array, tol: jax.Array, options: Options
+    objective: Objective, now: Iterate, budget: jax.Array, tol: jax.Array, options: Options
 ) -> tuple[Iterate, Move]:
-    """One trial or one round of the test, in at most `room` evaluations."""
+    """One trial or one round of the test, in at most `budget` evaluations."""
     xp, setting = namespace(now.x), Setting(objective, options, tol)
-    room = room // objective.examples(1)
-    window = xp.minimum(now.memory.window, room // 2)
+    budget = budget // objective.examples(1)
+    window = xp.minimum(now.memory.window, budget // 2)
 
     def trying() -> tuple[Iterate, Move]:
         over = now, Move.over_budget(now)
-        return cond(window > 0, lambda: trial.tried(setting, now, window, room), lambda: over)
+        return cond(window > 0, lambda: trial.tried(setting, now, window, budget), lambda: over)
 
     if objective.finite:
         window = xp.minimum(window, _unread(objective, now.memory))
         return trying()
-    due = verdict.is_due(setting, now, room)
-    return cond(due, lambda: verdict.tested(setting, now, room), trying)
+    due = verdict.is_due(setting, now, budget)
+    return cond(due, lambda: verdict.tested(setting, now, budget), trying)
 
 
 def compile_sweep(objective: Objective, x: jax.Array, options: Options) -> None:

@@ -30,7 +30,7 @@ class Comparison(NamedTuple):
 
 
 def compared(
-    secants: Secants, s: jax.Array, first: Sample, accuracy: jax.Array, room: jax.Array
+    secants: Secants, s: jax.Array, first: Sample, accuracy: jax.Array, budget: jax.Array
 ) -> Comparison:
     """New draws are doubled until the difference is clear, or is known to within `accuracy`.
 
@@ -39,7 +39,7 @@ def compared(
     xp, setting = namespace(s), secants.setting
 
     def going(now: Comparison) -> jax.Array:
-        affordable = now.cost + 3 * (now.sample.stop - now.sample.start) <= room
+        affordable = now.cost + 3 * (now.sample.stop - now.sample.start) <= budget
         return ~now.agree & ~now.differ & affordable
 
     def measured(now: Comparison) -> Comparison:

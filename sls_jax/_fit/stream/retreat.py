@@ -18,7 +18,7 @@ _SETBACKS = 32  # after which the optimum is taken to lie where the mean is not 
 
 
 def retreated(
-    setting: Setting, now: Iterate, sample: Sample, room: jax.Array, final: bool
+    setting: Setting, now: Iterate, sample: Sample, budget: jax.Array, final: bool
 ) -> tuple[Iterate, jax.Array, jax.Array]:
     """Go back until `sample` is finite. Also returns a status, and the chunks that were evaluated.
 
@@ -27,7 +27,7 @@ def retreated(
     """
     xp, (x, _, search, memory) = namespace(now.x), now
     chunks, no = sample.stop - sample.start, xp.bool_(False)
-    most = xp.minimum(len(_SHARES), room // chunks) * (x != memory.origin).any()
+    most = xp.minimum(len(_SHARES), budget // chunks) * (x != memory.origin).any()
 
     def further(carry: Any) -> Any:
         point = memory.origin + (1 - xp.array(_SHARES, x.dtype)[carry[0]]) * (x - memory.origin)

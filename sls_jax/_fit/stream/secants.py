@@ -96,9 +96,9 @@ class Secants(NamedTuple):
         return self._replace(span=span).widened(chunks), cost
 
     def solved(
-        self, b: jax.Array, free: jax.Array, M_inverse: Callable, room: jax.Array
+        self, b: jax.Array, free: jax.Array, M_inverse: Callable, budget: jax.Array
     ) -> Solution:
-        """Among the `free` entries, in at most `room` chunks.
+        """Among the `free` entries, in at most `budget` chunks.
 
         Curvature within its error of zero ends the solve, and counts as being that error.
         """
@@ -119,7 +119,7 @@ class Secants(NamedTuple):
         def small(now: Iteration) -> jax.Array:
             return now.r[:size] @ M_inverse(now.r[:size]) <= floor
 
-        most = xp.minimum(_ROUNDS * size + 2, room // (2 * self.chunks) - 1)
+        most = xp.minimum(_ROUNDS * size + 2, budget // (2 * self.chunks) - 1)
         end = conjugate_gradients(times, xp.concatenate([b, zeros]), preconditioned, small, most)
         u, (p, Mp) = end.x[:size], end.p.reshape(2, size)
         energy = xp.where(small(end) | end.indefinite, abs(b @ u), np.inf)

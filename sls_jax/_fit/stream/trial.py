@@ -31,9 +31,9 @@ _LONG = 64  # windows, at least, in all the draws so far, once a run has outlast
 
 
 def tried(
-    setting: Setting, now: Iterate, window: jax.Array, room: jax.Array
+    setting: Setting, now: Iterate, window: jax.Array, budget: jax.Array
 ) -> tuple[Iterate, Move]:
-    """`window` and `room` are in chunks. With no pool, the step is a nudge, and is always taken."""
+    """`window` and `budget` are in chunks. With no pool, the step is a nudge, and is always taken."""
     objective, xp, (x, _, search, memory) = setting.objective, namespace(now.x), now
     first, active = memory.pool.draws == 0, setting.active_set(x, memory.pool.gradient)
     point = cond(
@@ -64,7 +64,7 @@ def tried(
         return _planned(setting, after, found, anew), xp.int32(Status.RUNNING.code), 0 * window
 
     after, status, extra = cond(
-        finite, usable, lambda: retreated(setting, now, sample, room - 2 * window, final=False)
+        finite, usable, lambda: retreated(setting, now, sample, budget - 2 * window, final=False)
     )
     size = objective.examples(window)
     pooled = xp.maximum(xp.round(memory.pool.draws).astype(np.int32), size)

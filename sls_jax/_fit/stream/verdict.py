@@ -64,16 +64,16 @@ class _Sizes(NamedTuple):
         return cls(xp.maximum(new, _WIDE), secants, setting.chunks_for(least / _SIGHTINGS))
 
 
-def is_due(setting: Setting, now: Iterate, room: jax.Array) -> jax.Array:
+def is_due(setting: Setting, now: Iterate, budget: jax.Array) -> jax.Array:
     def affordable() -> jax.Array:
         new, secants, values = _Sizes.of(setting, now)
-        return (room - now.memory.doubted - new - 3 * values) // secants >= _SWEEPS + _SOLVES
+        return (budget - now.memory.doubted - new - 3 * values) // secants >= _SWEEPS + _SOLVES
 
     return cond(now.memory.ready, affordable, lambda: now.memory.ready)
 
 
-def tested(setting: Setting, now: Iterate, room: jax.Array) -> tuple[Iterate, Move]:
-    """One round, in at most `room` chunks."""
+def tested(setting: Setting, now: Iterate, budget: jax.Array) -> tuple[Iterate, Move]:
+    """One round, in at most `budget` chunks."""
     xp, memory, sizes = namespace(now.x), now.memory, _Sizes.of(setting, now)
     doubted = Sample(0 * memory.doubted, memory.doubted)
     cleared = cond(
@@ -86,8 +86,10 @@ def tested(setting: Setting, now: Iterate, room: jax.Array) -> tuple[Iterate, Mo
     now = changed(now, drawn=sample.stop, held=xp.bool_(False))
     after, status, cost = cond(
         cleared & xp.isfinite(found.value),
-        lambda: _judged(setting, _pooled(setting, now, found), found, sizes, room - spent),
-        lambda: retreated(setting, now, select(cleared, sample, doubted), room - spent, final=True),
+        lambda: _judged(setting, _pooled(setting, now, found), found, sizes, budget - spent),
+        lambda: retreated(
+            setting, now, select(cleared, sample, doubted), budget - spent, final=True
+        ),
     )
     size = setting.objective.examples(sizes.new)
     cost = setting.objective.examples(1) * (spent + cost)
@@ -118,7 +120,7 @@ def _pooled(setting: Setting, now: Iterate, found: Sketch) -> Iterate:
 
 
 def _judged(
-    setting: Setting, now: Iterate, found: Sketch, sizes: _Sizes, room: jax.Array
+    setting: Setting, now: Iterate, found: Sketch, sizes: _Sizes, budget: jax.Array
 ) -> tuple[Iterate, jax.Array, jax.Array]:
     """Also returns a status, and the chunks that were evaluated."""
     xp, (x, value, _, memory), pool = namespace(now.x), now, now.memory.pool
@@ -138,12 +140,12 @@ def _judged(
     model = _inverse(setting, now, unsure, diagonal)
 
     # The gap that noise leaves.
-    room -= 3 * sizes.values
-    widest = xp.minimum(sizes.new // _WIDE, room // (_SWEEPS + _SOLVES))
+    budget -= 3 * sizes.values
+    widest = xp.minimum(sizes.new // _WIDE, budget // (_SWEEPS + _SOLVES))
     xi = unsure * _noise(setting, now, found, model)
     secants = secants._replace(span=span).widened(xp.where(pool.noiseless, 1, sizes.secants))
     secants, cost = secants.calibrated(model(xi), xi @ model(xi), widest)
-    spare = room - _SWEEPS * xp.maximum(secants.chunks, sizes.secants)
+    spare = budget - _SWEEPS * xp.maximum(secants.chunks, sizes.secants)
     noise = secants.solved(xi, unsure, model, spare // 2)
     share = found.examples / pool.draws
     measured = (1 - share) * memory.measured + share * _bound(noise, pool, found, unsure)
@@ -162,7 +164,7 @@ def _judged(
 
     # Values against gradients, and what the draws show about particular entries.
     secants = secants._replace(span=span).widened(sizes.secants)
-    check = _values(now, secants, sizes.values, room + 3 * sizes.values - cost, passes | stuck)
+    check = _values(now, secants, sizes.values, budget + 3 * sizes.values - cost, passes | stuck)
     passes &= check.agree
     # A loss that is no larger than its rounding has a minimum of zero.
     blurred = passes & (setting.tol * abs(value) < coarse) & (coarse < abs(value))
@@ -291,7 +293,7 @@ def _stepped(
 
 
 def _values(
-    now: Iterate, secants: Secants, chunks: jax.Array, room: jax.Array, wanted: jax.Array
+    now: Iterate, secants: Secants, chunks: jax.Array, budget: jax.Array, wanted: jax.Array
 ) -> jumps.Comparison:
     """Compare values with gradients, if that is `wanted`, on a segment that moves every entry."""
     xp, setting, memory = namespace(now.x), secants.setting, now.memory
@@ -299,11 +301,13 @@ def _values(
     p = wanted * movable * memory.curvature.preconditioning(setting.options.shape, movable).solve(w)
     # The segment is two secants long, so that a jump that matters is crossed a dozen times.
     long, cost = secants._replace(span=4 * secants.span).calibrated(p, abs(p @ w), secants.chunks)
-    room = wanted * xp.minimum(room - cost, 45 * chunks + 6 * setting.chunks_for(memory.pool.draws))
+    budget = wanted * xp.minimum(
+        budget - cost, 45 * chunks + 6 * setting.chunks_for(memory.pool.draws)
+    )
     # Along it, a bias of the gradient that costs an eighth of the tolerance shows as twice this.
     accuracy = secants.span / (8 * len(p) ** 0.5)
     sample = Sample(memory.drawn, memory.drawn + chunks)
-    check = jumps.compared(secants, long.length(p, abs(p @ w)) * p, sample, accuracy, room)
+    check = jumps.compared(secants, long.length(p, abs(p @ w)) * p, sample, accuracy, budget)
     return check._replace(cost=check.cost + cost)
 
 
