@@ -83,7 +83,7 @@ def covariance(
         free, slope = np.ones(layout.size, bool), sweeps.gradient()
         if constraints is not None:
             _require_inside(constraints, layout.flatten(params), params)
-            _, _, slope, free = constraints.face(layout.flatten(params), slope)
+            _, _, slope, free = constraints.active_set(layout.flatten(params), slope)
         quantities.require_derivative(free)
         matrix = np.zeros((len(quantities.jacobian),) * 2)
         if free.any():

@@ -103,7 +103,7 @@ def _refusal(
         reasons.append(
             f"These are not identified: {quantities.listed(flat)}. Some change of them leaves the "
             "loss the same. Drop a redundant column or parameter, or centre columns with a large "
-            "offset."
+            "offset. A sharp kink in the loss can look the same: smooth it."
         )
     if kinked.any():
         reasons.append(

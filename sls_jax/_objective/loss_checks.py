@@ -14,7 +14,7 @@ from sls_jax._objective import jaxprs, tracing
 Loss = Callable[..., jax.Array]
 
 _CHUNK_BYTES = 2**28
-_MADE, _STEP = 16, 1024
+_MADE, _STEP = 16, 1024  # the work of making a number, and of starting a step
 
 
 class Cost(NamedTuple):
@@ -62,10 +62,10 @@ def cost(jaxpr: Any, params: PyTree, example: PyTree) -> Cost:
         made += times * _bytes(kept)
         work += times * sum(map(_entries, [*kept, *read]))
     either = [index < first or varies for index, varies in enumerate(varying)]
-    with_params = _block_work(jaxprs.steps_from(jaxpr, either))
-    return Cost(
-        max(2, _CHUNK_BYTES // (made + 1)), work, max(with_params - _block_work(by_example), 0)
-    )
+    shared = max(_block_work(jaxprs.steps_from(jaxpr, either)) - _block_work(by_example), 0)
+    # The steps of a loop cost the same however few rows a chunk has.
+    shared += _STEP * sum(times for times, _, _ in by_example if times > 1)
+    return Cost(max(2, _CHUNK_BYTES // (made + 1)), work, shared)
 
 
 def _block_work(steps: list[tuple[Any, ...]]) -> int:

@@ -33,7 +33,7 @@ _LONG = 64  # windows, at least, in all the draws so far, once a run has outlast
 def tried(
     setting: Setting, now: Iterate, window: jax.Array, budget: jax.Array
 ) -> tuple[Iterate, Move]:
-    """`window` and `budget` are in chunks. With no pool, the step is a nudge, and is always taken."""
+    """`window` and `budget` count chunks. With no pool, the step is a nudge, and always taken."""
     objective, xp, (x, _, search, memory) = setting.objective, namespace(now.x), now
     first, active = memory.pool.draws == 0, setting.active_set(x, memory.pool.gradient)
     point = cond(
