@@ -61,7 +61,7 @@ def measure(
     def M_inverse(vector: jax.Array) -> jax.Array:
         return xp.where(used, preconditioning.solve(vector / scale) / scale, 0)
 
-    known = accuracy.near & previous.resolved & (active.free == previous.free).all()
+    known = accuracy.near & previous.resolved
     b = used * arbitrary(x, 1)
     search = conjugate_gradients(
         lambda vector: H(vector) + SHIFT * vector,

@@ -181,6 +181,10 @@ def _judged(
     earlier = xp.where(before.stale, before.gain, before.earlier_gain)
     noisy = ~search.accepted & (norm(slopes / model.curvatures) ** 2 <= CLEAR * gain)
     small |= (xp.maximum(earlier, gain) <= tolerance.gap) & ((CLEAR * gain <= earlier) | noisy)
+    # The gain of a Krylov step that the box cuts off is only a bound, and need not fall.
+    aim = before.point.x + p.shift
+    cut_off = ~model.dense & (active.project(aim) != aim).any()
+    small |= cut_off & (CLEAR * xp.maximum(earlier, gain) <= tolerance.gap)
     near = small | (gain <= 2 * tolerance.resolution)
     small &= ~p.leaves_saddle
 

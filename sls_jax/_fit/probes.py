@@ -120,12 +120,13 @@ def tried(problem: Problem, probes: Probes) -> tuple[Probes, Point, jax.Array]:
     p, y, rise = found.x - point.x, found.gradient - point.gradient, found.value - point.value
 
     expected_bend = 2 * beyond.RISE * plan.round_off * probes.length**2
-    fades = (found.x == aim).all() & (CLEAR * xp.maximum(p @ y, rise) < expected_bend)
+    straight = (found.x == aim).all()
+    fades = straight & (CLEAR * xp.maximum(p @ y, rise) < expected_bend)
     ran_off = (index == BEYOND) & fades & beyond.leading(abs(p * active.gradient))
     clear = xp.sqrt(plan.margin * abs(point.value))
     one_sided = plan.travel.one_sided(active.gradient, probes.y_back, y, plan.round_off, clear)
     ran_off |= (index == ONWARDS) & one_sided & (found.x == aim)
-    bent = (index == VALLEY) & (p @ y > CLEAR * expected_bend)
+    bent = (index == VALLEY) & straight & (p @ y > CLEAR * expected_bend)
 
     kicked, leapt = (index == KICK) | (index == KICK_BACK), index >= LEAP
     woken = kicked & plan.zero_rows & (found.gradient != 0)
