@@ -4,7 +4,7 @@ Newton's step is that of Nocedal and Wright, Numerical Optimization (2nd edition
 
 The flattest direction is a step of inverse iteration from an arbitrary vector. Conjugate gradients
 cannot shrink a residual's part along a direction with no positive curvature. So a solve that ends
-shows that there is no saddle (Royer, O'Neill and Wright, arXiv:1803.02924, appendix B).
+makes a saddle very unlikely. Compare Royer, O'Neill and Wright, arXiv:1803.02924.
 """
 
 from typing import Any, NamedTuple
