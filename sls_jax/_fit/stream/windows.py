@@ -21,7 +21,7 @@ def swept(setting: Setting, sample: Sample, *points: jax.Array) -> list[Sketch]:
     """At one point or two. A value has the L1 penalty, and is NaN if its gradient is not finite."""
     xp, constraints = namespace(*points), setting.objective.constraints
     sizes, values, gradients = bucket_sums(setting, sample, *points)
-    draws, filled = sizes.sum(), xp.count_nonzero(sizes).astype(np.int32)
+    draws, filled = sizes.sum(), (sizes > 0).sum(dtype=np.int32)
 
     def sketch(x: jax.Array, values: jax.Array, sums: jax.Array) -> Sketch:
         value, gradient = values.sum() / draws, xp.ones_like(sizes) @ sums / draws
