@@ -1,6 +1,6 @@
 """`minimize` against `optax.lbfgs` on ten million rows, on JAX's default device.
 
-python -m benchmarks.accelerator [--rows N] [--large-chunks]
+python -m benchmarks.accelerator [--rows N]
 
 It needs no download, and about 4 GB of memory on the host and on the device.
 """
@@ -12,9 +12,25 @@ import jax
 import numpy as np
 from scipy.special import expit
 
-from benchmarks import scale
 from benchmarks.convex import calls, peers
 from benchmarks.convex.measure import GAP, Case, print_table
+
+COLUMNS, BLOCK = 32, 10**5
+
+
+def logistic(weights, example):
+    score = example[0] @ weights
+    return jax.nn.softplus(score) - example[1] * score
+
+
+def examples(rows):
+    rng = np.random.default_rng(0)
+    x, y = np.empty((rows, COLUMNS), "f4"), np.empty(rows, "f4")
+    truth = rng.normal(size=COLUMNS) / 3
+    for start in range(0, rows, BLOCK):
+        x[start : start + BLOCK] = block = rng.standard_normal((BLOCK, COLUMNS), "f4")
+        y[start : start + BLOCK] = block @ truth > rng.logistic(size=BLOCK)
+    return x, y
 
 
 class Tall(NamedTuple):
@@ -25,8 +41,8 @@ class Tall(NamedTuple):
     data: Any
 
     def blocks(self):
-        for start in range(0, len(self.data[1]), scale.BLOCK):
-            yield (leaf[start : start + scale.BLOCK].astype(float) for leaf in self.data)
+        for start in range(0, len(self.data[1]), BLOCK):
+            yield (leaf[start : start + BLOCK].astype(float) for leaf in self.data)
 
     def objective(self, w):
         scores = ((x @ np.asarray(w, float), y) for x, y in self.blocks())
@@ -45,12 +61,9 @@ class Tall(NamedTuple):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", type=float, default=1e7, help="rounded up to a multiple of 1e5")
-    parser.add_argument("--large-chunks", action="store_true", help="a GPU's settings, on a CPU")
     options = parser.parse_args()
-    if options.large_chunks:
-        jax.default_backend = lambda: "gpu"  # what `minimize` asks when it sizes its chunks
-    rows = int(np.ceil(options.rows / scale.BLOCK)) * scale.BLOCK
-    problem = Tall(*scale.tall(rows))
+    rows = int(np.ceil(options.rows / BLOCK)) * BLOCK
+    problem = Tall(logistic, np.zeros(COLUMNS, "f4"), examples(rows))
     case = Case("tall", problem, problem.optimum())
     goal = case.optimum + GAP * (case.initial - case.optimum)
     loop, data = peers.lbfgs_loop(problem.loss, goal), jax.device_put(problem.data)
@@ -58,7 +71,7 @@ def main():
     ours = calls.first_and_warm(lambda: case.minimize().params)
     theirs = calls.first_and_warm(lambda: loop(problem.params, data))
 
-    print(f"{rows:,} rows of {scale.COLUMNS} columns on {jax.devices()[0].device_kind}\n")
+    print(f"{rows:,} rows of {COLUMNS} columns on {jax.devices()[0].device_kind}\n")
     pairs = zip(("First call", "Warm"), ours, theirs, strict=True)
     cells = [[name, f"{a:.3f}", f"{b:.3f}", f"{b / a:.2f}×"] for name, a, b in pairs]
     print_table(["Seconds", 'minimize, to "converged"', "optax.lbfgs, to 1e-5", "Our speed"], cells)

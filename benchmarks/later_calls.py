@@ -1,6 +1,5 @@
 """What a process pays after its first fit. Linux only.
 
-python -m benchmarks.later_calls            a new loss, and new numbers of rows
 python -m benchmarks.later_calls closures   memory over 1,000 new closures
 python -m benchmarks.later_calls diffrax    the wait for the first pass of a repeated fit
 """
@@ -16,48 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import sls_jax as sls
-from benchmarks.convex.measure import print_table, timed
-from benchmarks.convex.problems import classification
-from benchmarks.processes import in_new_process
-
-ROWS, COLUMNS = 30_000, 120
-
-
-def _calls():
-    """The seconds and the compilations of each call."""
-    rng, events = np.random.default_rng(0), []
-    x = rng.normal(size=(2 * ROWS, COLUMNS))
-    y = x @ rng.normal(size=COLUMNS) / COLUMNS**0.5 > rng.logistic(size=len(x))
-    jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
-
-    def call(problem, rows):
-        events.clear()
-        data = tuple(leaf[:rows] for leaf in problem.data)
-        _, seconds = timed(lambda: sls.minimize(problem.loss, problem.params, data, progress=False))
-        return seconds, sum("backend_compile" in name for name in events)
-
-    first, second = classification(x, y, 1e-3), classification(x, y, 2e-3)
-    found = {"The first call": [call(first, ROWS)], "The same again": [call(first, ROWS)]}
-    found["A new loss"] = [call(second, ROWS)]
-    for title, factor in (("within 10%", 1.1), ("within a factor of 2", 2)):
-        sizes = ROWS * factor ** rng.uniform(-1, 1, 10)
-        found[f"A new number of rows, {title}"] = [call(first, int(size)) for size in sizes]
-    return found
-
-
-def new_problems():
-    runs = [in_new_process(_calls) for _ in range(3)]
-    seconds = {name: np.median([np.mean(run[name], 0)[0] for run in runs]) for name in runs[0]}
-    rows = [
-        [
-            name,
-            f"{seconds[name]:.2f}",
-            f"{seconds[name] / seconds['The first call']:.2f}",
-            f"{sum(count > 0 for _, count in calls)} of {len(calls)}",
-        ]
-        for name, calls in runs[0].items()
-    ]
-    print_table(["Call", "Mean seconds", "Share of the first", "Calls that compiled"], rows)
+from benchmarks.convex.measure import print_table
 
 
 def _resident():
@@ -115,15 +73,13 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("table", choices=["closures", "diffrax"], nargs="?")
+    parser.add_argument("table", choices=["closures", "diffrax"])
     parser.add_argument("--count", type=int, default=1000, help="of closures")
     options = parser.parse_args()
     if options.table == "closures":
         closures(options.count)
-    elif options.table == "diffrax":
-        differential_equation()
     else:
-        new_problems()
+        differential_equation()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Thousands of small fits with `argmin`, beside the usual loops and optimistix.
 
-python -m benchmarks.many_fits [one | million | derivative]
+python -m benchmarks.many_fits [one | derivative]
 
 Each JAX solver runs in a new process, from NumPy data, in float32. A first call includes tracing
 and compilation. A fit agrees if its loss is within 1e-4 of the loop's, in float64. optimistix is
@@ -128,25 +128,6 @@ def one_at_a_time():
     print_table(["A warm `minimize`, ms", "`curve_fit`, ms", "Ratio"], [cells])
 
 
-def a_million():
-    header = ["Curves, 1,000 at a time", "Seconds", "Working memory, MB", "Successes"]
-    print_table(header, [in_batches(fits) for fits in (10_000, 1_000_000)])
-
-
-def in_batches(fits):
-    start, (_, y) = curves(fits)
-    y = jax.device_put(y)
-    run = jax.jit(
-        lambda y: jax.lax.map(
-            lambda y: by_argmin(curve_loss, start, (TIMES, y)), y, batch_size=1000
-        )
-    )
-    compiled = run.lower(y).compile()
-    (_, success), seconds = timed(lambda: compiled(y))
-    working = compiled.memory_analysis().temp_size_in_bytes
-    return [f"{fits:,}", f"{seconds:.1f}", f"{working / 1e6:.0f}", f"{int(success.sum()):,}"]
-
-
 def lasso_derivative():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(1000, 300)).astype(np.float32)
@@ -167,7 +148,6 @@ def main():
     tables = {
         "loops": against_loops,
         "one": one_at_a_time,
-        "million": a_million,
         "derivative": lasso_derivative,
     }
     parser.add_argument("table", nargs="?", choices=tables, default="loops")

@@ -24,19 +24,19 @@ from sls_jax.sklearn import LineSearchClassifier, LineSearchRegressor
 HEADER = ["Job", "Ours (s)", "Peer (s)", "Ratio", "Our gap", "Peer's gap"]
 
 
-def race(title, ours, peer, clock):
+def race(title, ours, peer):
     """Each contender returns its objectives."""
     seconds, values = [], []
     for run in ours, peer:
         run()
-        began = clock()
+        began = time.perf_counter()
         values.append(np.asarray(run()))
-        seconds.append(clock() - began)
+        seconds.append(time.perf_counter() - began)
     gaps = [f"{np.max(value / np.min(values, 0) - 1):.0e}" for value in values]
     return [title, *(f"{s:.2f}" for s in seconds), f"{seconds[0] / seconds[1]:.2f}", *gaps]
 
 
-def grids(folder, clock):
+def grids(folder):
     x, y = datasets.table(folder, "spambase")
     folds = list(KFold(5, shuffle=True, random_state=0).split(x))
 
@@ -66,12 +66,11 @@ def grids(folder, clock):
         ("Lasso", LineSearchRegressor(l1_ratio=1), Lasso(), by_alpha, lasso),
     ]
     return [
-        race(title, search(ours, *rest), search(peer, *rest), clock)
-        for title, ours, peer, *rest in jobs
+        race(title, search(ours, *rest), search(peer, *rest)) for title, ours, peer, *rest in jobs
     ]
 
 
-def intercepts(per_group, clock, groups=30_000, columns=5):
+def intercepts(per_group, groups=30_000, columns=5):
     rng, rows = np.random.default_rng(0), groups * per_group
     x, group = rng.normal(size=(rows, columns)), rng.integers(groups, size=rows)
     scores = x @ rng.normal(size=columns) + rng.normal(size=groups)[group]
@@ -98,7 +97,7 @@ def intercepts(per_group, clock, groups=30_000, columns=5):
         start = np.zeros(columns + groups)
         return optimize.minimize(value_and_gradient, start, jac=True, method="L-BFGS-B").fun
 
-    return race(f"{per_group} rows to an intercept", ours, peer, clock)
+    return race(f"{per_group} rows to an intercept", ours, peer)
 
 
 def main():
@@ -107,13 +106,11 @@ def main():
     )
     parser.add_argument("table", choices=["grids", "intercepts"])
     parser.add_argument("data", type=Path, nargs="?", default=Path("data"))
-    parser.add_argument("--cpu", action="store_true", help="CPU time, for a busy machine")
     options = parser.parse_args()
-    clock = time.process_time if options.cpu else time.perf_counter
     if options.table == "grids":
-        print_table(HEADER, grids(options.data, clock))
+        print_table(HEADER, grids(options.data))
     else:
-        print_table(HEADER, [intercepts(per_group, clock) for per_group in (5, 20)])
+        print_table(HEADER, [intercepts(per_group) for per_group in (5, 20)])
 
 
 if __name__ == "__main__":

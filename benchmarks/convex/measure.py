@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -68,22 +68,6 @@ class Case:
         problem = self.problem
         return sls.minimize(problem.loss, problem.params, problem.data, progress=False, **options)
 
-    @functools.cached_property
-    def budgets(self):
-        """The passes that the default method needs for the target, with each key."""
-        return [budget_for(self, trace(self, key=key)[0].passes, key=key) for key in KEYS]
-
-
-class Curve(NamedTuple):
-    passes: np.ndarray
-    seconds: np.ndarray
-    gaps: np.ndarray
-
-    def at_target(self):
-        """Passes and seconds, both infinite if the target was missed."""
-        hits = np.flatnonzero(self.gaps <= TARGET)
-        return (self.passes[hits[0]], self.seconds[hits[0]]) if len(hits) else (np.inf, np.inf)
-
 
 def timed(function, repeats=1):
     """The result and the seconds of the fastest call."""
@@ -94,7 +78,7 @@ def timed(function, repeats=1):
     return min(calls, key=lambda call: call[1])
 
 
-def trace(case, max_passes=300, **options):
+def trace(case, max_passes, **options):
     """Run `minimize` until it meets the target, and take the true gap after every trial."""
     gaps = []
 
@@ -104,14 +88,6 @@ def trace(case, max_passes=300, **options):
 
     result = case.minimize(max_passes=max_passes, callback=note, **options)
     return result, np.array(gaps)
-
-
-def budget_for(case, passes, **options):
-    """The `max_passes`, from `passes` up, with which the result meets the target. Or infinity."""
-    for budget in passes * 1.05 ** np.arange(10):
-        if case.meets_target(case.minimize(max_passes=budget, **options).params):
-            return float(budget)
-    return np.inf
 
 
 def geometric_mean(values):

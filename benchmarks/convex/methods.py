@@ -1,4 +1,4 @@
-"""The published method and its rivals on the seven problems, with and without whitening."""
+"""The published method and its rivals on the convex problems, with and without whitening."""
 
 import dataclasses
 
@@ -15,12 +15,6 @@ WHITENED = PaquetteScheinberg(whiten=True)
 LITERAL = {name: m for name, m in METHODS.items() if not getattr(m, "whiten", True)}
 
 
-class WithoutSamples(PaquetteScheinberg):
-    """Every estimate is exact."""
-
-    _subsample = False
-
-
 def with_proven_constants():
     c = sls.theory.Constants.sufficient(smoothness=1.0, max_alpha=16.0)
     method = PaquetteScheinberg(c.p_g, c.p_f, c.kappa_g, c.eps_f, whiten=True)
@@ -28,7 +22,7 @@ def with_proven_constants():
     return method
 
 
-def _passes_table(cases, methods, extra=()):
+def _passes_table(cases, methods, extra):
     """A miss shows its last gap, and counts as the budget in the mean."""
     rows = []
     for name, method in methods.items():
@@ -46,15 +40,10 @@ def _passes_table(cases, methods, extra=()):
 
 
 def whitened(cases):
-    counts = [peers.optax_lbfgs(case)[0].at_target()[0] for case in cases]
+    counts = [peers.lbfgs_passes(case) for case in cases]
     peer = ["`optax.lbfgs`", *(f"{n:.0f}" for n in (*counts, geometric_mean(counts))), ""]
     methods = {"At its defaults": WHITENED, "With constants that pass": with_proven_constants()}
     _passes_table(cases, methods, [peer])
-
-
-def control_variate(cases):
-    methods = {"Samples with a control variate": WHITENED}
-    _passes_table(cases, methods | {"Exact estimates": WithoutSamples(whiten=True)})
 
 
 def _gaps_table(cases, methods):

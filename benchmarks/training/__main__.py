@@ -6,38 +6,27 @@ from pathlib import Path
 
 from benchmarks.convex.problems import PROBLEMS
 from benchmarks.training import accumulation, cost, quality
-from benchmarks.training.contenders import CONTENDERS, UNTUNED
+from benchmarks.training.contenders import CONTENDERS
 from benchmarks.training.irregular import IRREGULAR, LATER
-from benchmarks.training.larger import LARGER, shakespeare_wide
-from benchmarks.training.moving_targets import CartPole, fashion_vae
 from benchmarks.training.pretrained import PRETRAINED
 from benchmarks.training.results import Results
 from benchmarks.training.varied import VARIED
-from benchmarks.training.workloads import WORKLOADS
+from benchmarks.training.workloads import WORKLOADS, shakespeare_wide
 
-EVERY_WORKLOAD = WORKLOADS | LARGER | PRETRAINED | VARIED | IRREGULAR | LATER
+EVERY_WORKLOAD = WORKLOADS | PRETRAINED | VARIED | IRREGULAR | LATER
 EVERY_WORKLOAD |= {"shakespeare_wide": shakespeare_wide}
-EVERY_WORKLOAD |= {"fashion_vae": fashion_vae, "cartpole_dqn": lambda folder: CartPole()}
 BOTH = ["adam_linesearch", "soap_linesearch"]
 EVERY_OURS = [*BOTH, "adam_linesearch()"]
 PEERS = ["Muon", "Adam@0.001", "Prodigy, cosine", "schedule-free"]
 # Each table's workloads and optimizers.
 TABLES = {
-    "quality": (WORKLOADS, ["NAdam", "adam_linesearch", "adam_linesearch()"]),
-    "matrix": (WORKLOADS, ["Muon", BOTH[1]]),
     "varied": (VARIED, EVERY_OURS),
-    "ablation": (VARIED, [BOTH[0], "unmeasured", "misled@30", "misled@0.033"]),
     "irregular": (IRREGULAR, EVERY_OURS),
     "irregular-later": (LATER, EVERY_OURS),
-    "untuned": (WORKLOADS, list(UNTUNED)),  # Prodigy, schedule-free AdamW, MoMo, backtracking
-    "larger": (LARGER, BOTH),
     "fine-tuning": (PRETRAINED, BOTH[:1]),
-    "vae": (["fashion_vae"], BOTH),  # in these two, the loss rises while training goes well
-    "dqn": (["cartpole_dqn"], BOTH),
-    "abuse": (WORKLOADS, BOTH[:1]),  # a scaled or drifting loss, a wrong first α, NaN batches
     "cost": (["shakespeare", "shakespeare_wide"], BOTH),
     "first-call": (["shakespeare"], [*BOTH, "Muon"]),
-    "time": ([*WORKLOADS, "shakespeare_large"], [*BOTH, *PEERS]),  # to reach tuned Adam's loss
+    "time": (WORKLOADS, [*BOTH, *PEERS]),  # to reach tuned Adam's loss
     "accumulation": ([], []),
 }
 
@@ -45,12 +34,11 @@ TABLES = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="the data; see docs/benchmark-data.md")
-    parser.add_argument("table", choices=TABLES, nargs="?", default="quality")
+    parser.add_argument("table", choices=TABLES)
     parser.add_argument("--only", nargs="+", choices=EVERY_WORKLOAD, help="these workloads")
     parser.add_argument("--optimizers", nargs="*", help=f"some of {', '.join(CONTENDERS)}")
     parser.add_argument("--seeds", type=int, default=1, help="how many")
     parser.add_argument("--cache", type=Path, help="a folder that keeps the loss of each run")
-    parser.add_argument("--batch", type=int, help="the batch size, in the table of cost")
     options = parser.parse_intermixed_args()
     names, columns = TABLES[options.table]
     columns = columns if options.optimizers is None else options.optimizers
@@ -67,15 +55,11 @@ def main() -> None:
     if options.table == "accumulation":
         accumulation.last_iterate(PROBLEMS["a9a"](options.folder))
     elif options.table == "cost":
-        cost.step_cost(all_results, columns, options.batch)
+        cost.step_cost(all_results, columns)
     elif options.table == "first-call":
         cost.first_call(all_results, columns)
     elif options.table == "time":
         cost.time_to_target(all_results, columns, options.seeds)
-    elif options.table == "abuse":
-        quality.under_abuse(all_results, columns[0], options.seeds)
-    elif options.table == "dqn":
-        quality.returns(next(all_results)[1], columns, options.seeds)
     else:
         quality.against_adam(all_results, columns, options.seeds)
 

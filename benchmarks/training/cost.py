@@ -28,7 +28,7 @@ class Run:
     def __init__(self, workload, optimizer, steps):
         params = jax.tree.map(jax.numpy.array, workload.init(jax.random.key(0)))
         data, keys = jax.device_put(workload.train), jax.random.split(jax.random.key(1), 64)
-        self.batches = [workload.batch(data, key, 0.5) for key in keys]
+        self.batches = [workload.batch(data, key) for key in keys]
         self.carry = jax.tree.map(jax.numpy.array, (params, optimizer.init(params)))
         step = jax.jit(sls.make_step(workload.loss, optimizer), donate_argnums=(0, 1))
         self.step, self.steps = step.lower(*self.carry, self.batches[0]).compile(), steps
@@ -56,11 +56,11 @@ def _seconds(runs: list[Run]) -> np.ndarray:
     return np.sum([list(turn) for turn in turns], axis=0)
 
 
-def step_cost(all_results, columns, batch_size: int | None) -> None:
+def step_cost(all_results, columns) -> None:
     ages = (f"From step {age + 1}" for age in AGES)
     print_header("Workload", "Optimizer", *ages, "Copies of the parameters", "MB of a step")
     for name, results in all_results:
-        workload = results.workload._replace(batch_size=batch_size or results.workload.batch_size)
+        workload = results.workload
         names, window = ["Adam", *columns], min(workload.steps, 160)
         runs = [Run(workload, _optimizer(workload, n, 2 * AGES[-1]), window) for n in names]
         seconds = []
@@ -80,7 +80,7 @@ def step_cost(all_results, columns, batch_size: int | None) -> None:
 def _first_call(load, name):
     workload = load()
     params = workload.init(jax.random.key(0))
-    batch = jax.block_until_ready(workload.batch(workload.train, jax.random.key(1), 0.5))
+    batch = jax.block_until_ready(workload.batch(workload.train, jax.random.key(1)))
     start = time.perf_counter()
     optimizer = _optimizer(workload, name, workload.steps)
     step = sls.make_step(workload.loss, optimizer)

@@ -1,4 +1,4 @@
-"""Fine-tuning. All but the last workload download their weights from the Hugging ActiveSet hub."""
+"""Fine-tuning. All but the last workload download their weights from the Hugging Face hub."""
 
 import jax
 import jax.numpy as jnp

@@ -21,14 +21,14 @@ class Results:
     def workload(self):
         return self.load()
 
-    def loss(self, name: str, setting: float, seed: int, fraction=1.0, **abuse) -> float:
+    def loss(self, name: str, setting: float, seed: int, fraction=1.0) -> float:
         """After a run that is planned for, and takes, `fraction` of the workload's steps."""
-        key = "/".join([name, f"{setting:g}", str(seed), f"{fraction:g}", *map(str, abuse.items())])
+        key = "/".join([name, f"{setting:g}", str(seed), f"{fraction:g}"])
         if key not in self.losses:
             if (name, fraction) not in self.trainers:
                 workload = self.workload._replace(steps=round(fraction * self.workload.steps))
                 self.trainers[name, fraction] = workload.trainer(self.contenders[name])
-            loss = self.trainers[name, fraction](seed, setting, **abuse)
+            loss = self.trainers[name, fraction](seed, setting)
             self.losses[key] = loss if math.isfinite(loss) else math.inf
             if self.path:
                 self.path.write_text(json.dumps(self.losses, indent=1))

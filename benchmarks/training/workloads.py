@@ -1,4 +1,4 @@
-"""Seven small networks that train from a random start. Each entry takes the data folder."""
+"""Small networks that train from a random start. Each entry takes the data folder."""
 
 import gzip
 
@@ -115,6 +115,16 @@ def shakespeare(folder, width=48, depth=2):
     return Workload(*model, rows[:-2000], rows[-2000:], 16, 1500, 1e-2)
 
 
+def shakespeare_large(folder):
+    """The transformer at width 104 instead of 48, with 4.3 times the parameters."""
+    return shakespeare(folder, width=104)._replace(steps=800, first_rate=3e-3)
+
+
+def shakespeare_wide(folder):
+    """One block of width 1,024, with 12.8 million parameters. It is only timed."""
+    return shakespeare(folder, width=1024, depth=1)._replace(steps=48, first_rate=3e-4)
+
+
 def fashion_bytes(folder):
     """Pixels left at 0..255, as users forget to scale them."""
     train, test = ((x * 255, y) for x, y in (fashion_mnist(folder, s) for s in ("train", "t10k")))
@@ -145,6 +155,7 @@ WORKLOADS = {
         houses_mlp,
         sleep_mlp,
         shakespeare,
+        shakespeare_large,
         fashion_bytes,
         completion,
     )

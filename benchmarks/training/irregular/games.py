@@ -17,7 +17,6 @@ from benchmarks.training.irregular.job import (
     init,
     trained,
 )
-from benchmarks.training.moving_targets import push
 from benchmarks.training.varied.job import mlp
 
 
@@ -50,6 +49,16 @@ def gan(opt, seed, steps):
 
 _net = partial(mlp, activation=jnp.tanh)
 _upright = partial(random.uniform, minval=-0.05, maxval=0.05)
+
+
+def push(cart, action):
+    """One step of the cart and pole of Barto, Sutton and Anderson, and whether it has fallen."""
+    position, speed, angle, spin = cart
+    sin, cos = jnp.sin(angle), jnp.cos(angle)
+    force = (20.0 * action - 10 + 0.05 * spin**2 * sin) / 1.1
+    turn = (9.8 * sin - cos * force) / (0.5 * (4 / 3 - 0.1 * cos**2 / 1.1))
+    cart = cart + 0.02 * jnp.array([speed, force - 0.05 * turn * cos / 1.1, spin, turn])
+    return cart, (abs(cart[0]) > 2.4) | (abs(cart[2]) > 0.21)
 
 
 def ppo(opt, seed, steps):
