@@ -5,7 +5,7 @@ import functools
 from pathlib import Path
 
 from benchmarks.convex.problems import PROBLEMS
-from benchmarks.training import accumulation, cost, quality
+from benchmarks.training import accumulation, cost, curves, quality
 from benchmarks.training.contenders import CONTENDERS
 from benchmarks.training.irregular import IRREGULAR, LATER
 from benchmarks.training.pretrained import PRETRAINED
@@ -27,6 +27,7 @@ TABLES = {
     "cost": (["shakespeare", "shakespeare_wide"], BOTH),
     "first-call": (["shakespeare"], [*BOTH, "Muon"]),
     "time": (WORKLOADS, [*BOTH, *PEERS]),  # to reach tuned Adam's loss
+    "plot": (["shakespeare"], [*BOTH, "Adam", "Muon"]),
     "accumulation": ([], []),
 }
 
@@ -60,6 +61,8 @@ def main() -> None:
         cost.first_call(all_results, columns)
     elif options.table == "time":
         cost.time_to_target(all_results, columns, options.seeds)
+    elif options.table == "plot":
+        curves.draw(next(all_results)[1], columns, options.seeds)
     else:
         quality.against_adam(all_results, columns, options.seeds)
 
