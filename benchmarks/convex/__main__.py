@@ -13,7 +13,6 @@ TABLES = {
     "methods": methods.every_method,
     "unwhitened": methods.unwhitened,
     "whitened": methods.whitened,
-    "audit": methods.audit,
 }
 
 

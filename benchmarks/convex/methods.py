@@ -67,18 +67,3 @@ def every_method(cases):
 
 def unwhitened(cases):
     _gaps_table(cases, LITERAL)
-
-
-def audit(cases):
-    def held(errors):
-        return f"{np.sum(errors <= 1)} of {np.sum(~np.isnan(errors))}"
-
-    rows = []
-    for case in cases:
-        report = sls.theory.audit(*case.problem[:3], method=WHITENED, max_passes=40)
-        squares = report.squared_error[~np.isnan(report.value_error)]
-        mean = f"{squares.mean(0).max():.2g}" if len(squares) else ""
-        cells = held(report.gradient_error), held(report.value_error), held(squares.max(1)), mean
-        rows.append([case.name, str(len(report.true_change)), *cells])
-    header = ["In 40 passes", "Trials", "Sampled gradients accurate", "Sampled values accurate"]
-    print_table([*header, "Squared error within θ²δ⁴", "Its mean, in θ²δ⁴"], rows)
