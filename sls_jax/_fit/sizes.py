@@ -9,6 +9,7 @@ from sls_jax._objective.mean_loss import Objective
 
 MEMORY_BYTES = 2**30
 _COPIES = 8  # of the sketch, or of the pairs' steps, that can be alive at once
+_PAIRS = 16  # of L-BFGS, at most
 _CHUNKS = 128  # at most, in a data set, so that the first sample is about a hundredth of it
 _LEAST_CHUNKS = 4  # so that the empty slots of the last one are a fifth at most
 _LEAST_ROWS = 256  # in a chunk, if there are enough for that many chunks
@@ -17,6 +18,10 @@ _GROUP_SIZE = 32  # examples, for which a gradient costs little more than its sh
 
 def entries(layout: Layout, memory_bytes: int = MEMORY_BYTES) -> int:
     return int(memory_bytes) // (_COPIES * layout.dtype.itemsize)
+
+
+def pairs(layout: Layout, memory_bytes: int = MEMORY_BYTES) -> int:
+    return max(2, min(_PAIRS, entries(layout, memory_bytes) // layout.size))
 
 
 def chunk_shape(size: int, layout: Layout, memory_bytes: int = MEMORY_BYTES) -> tuple[int, int]:

@@ -29,15 +29,13 @@ class Auto(Method):
 
     memory_bytes: int = sizes.MEMORY_BYTES
 
-    _memory_tag = "5"
+    _memory_tag = "6"
     _runs_on_host = True
     _takes_constraints = True
     _stream_as_rows = 2**6  # which gives chunks of 16 draws
 
-    # Not options: the ablation overrides them to measure what each part contributes.
-    _pairs: ClassVar[int] = 16
+    # Not options: a benchmark and a test override them.
     _accuracy: ClassVar[float] = 0.5  # the test's standard error, in units of δ²
-    _subsample: ClassVar[bool] = True
     _vast: ClassVar[int] = 2**20  # rows from which a small budget reads a set as a stream
 
     def __post_init__(self) -> None:
@@ -53,8 +51,7 @@ class Auto(Method):
         return sizes.sketch_shape(objective, self.memory_bytes)
 
     def _options(self, objective: Objective) -> approach.Options:
-        affordable = sizes.entries(objective.layout, self.memory_bytes) // objective.layout.size
-        pairs = max(2, min(self._pairs, affordable))
+        pairs = sizes.pairs(objective.layout, self.memory_bytes)
         return approach.Options(self._shape(objective), pairs, self._accuracy)
 
     def _default_tol(self, finite: bool, dtype: np.dtype) -> float:
@@ -64,7 +61,7 @@ class Auto(Method):
         return stream.Options.of(objective, self.memory_bytes)._replace(accuracy=self._accuracy)
 
     def _start(self, objective: Objective, x: jax.Array) -> Iterate:
-        return self._with_sample(objective, x, 0 if self._subsample else objective.max_chunks)
+        return self._with_sample(objective, x, 0)
 
     def _rebuilt(self, objective: Objective, core: Iterate, gradient_size: Any) -> Iterate:
         chunks = (gradient_size - 1) // objective.examples(1)

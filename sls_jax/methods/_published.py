@@ -2,7 +2,7 @@
 
 import dataclasses
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -76,8 +76,6 @@ class PaquetteScheinberg(Staged):
     theta: float = 0.5
     gamma: float = 2.0
     whiten: bool = False
-
-    _subsample: ClassVar[bool] = True  # not an option: a benchmark measures what samples save
 
     def __post_init__(self) -> None:
         Rule(init_delta=self.init_delta, theta=self.theta, gamma=self.gamma).checked()
@@ -174,9 +172,7 @@ class PaquetteScheinberg(Staged):
         self, objective: Objective, now: Iterate, room: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         """The first guess and the room for a corrected sample. A pass is kept to check the end."""
-        most = jnp.where(
-            now.memory.misled, 0, int(self._subsample * _MOST_SHARE * (objective.size - 1))
-        )
+        most = jnp.where(now.memory.misled, 0, int(_MOST_SHARE * (objective.size - 1)))
         room = jnp.minimum(room - objective.size, most)
         return objective.chunks_for(_LEAST_SHARE * objective.size), room
 

@@ -6,8 +6,9 @@
 | trial      | One trial, decided by the α/δ rule, and the next direction       |
 | retreat    | What follows when a draw is not finite                           |
 | secants    | Newton's equations, with differences of gradients as the Hessian |
-| jumps      | Whether values agree with gradients                              |
 | verdict    | The test that ends a run                                         |
+
+The parts of the test are `local_model`, `noise_gap`, `newton_gap`, `jumps` and `rival`.
 
 A finite set can be read as a stream, each chunk once. It is never put to the test.
 """

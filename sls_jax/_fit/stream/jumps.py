@@ -10,10 +10,13 @@ import jax
 
 from sls_jax._core import transition
 from sls_jax._core.backend import namespace, norm, while_loop
+from sls_jax._fit.stream.local_model import LocalModel
 from sls_jax._fit.stream.memory import CLEAR
-from sls_jax._fit.stream.secants import Secants
 from sls_jax._fit.stream.windows import bucket_sums
 from sls_jax._objective.mean_loss import Sample
+
+# Evaluations that a comparison may take: three points on four samples, and on two pools.
+_MOST_CHUNKS, _MOST_POOLS = 3 * (1 + 2 + 4 + 8), 3 * 2
 
 
 class Comparison(NamedTuple):
@@ -30,13 +33,19 @@ class Comparison(NamedTuple):
 
 
 def compared(
-    secants: Secants, s: jax.Array, first: Sample, accuracy: jax.Array, budget: jax.Array
+    model: LocalModel, chunks: jax.Array, budget: jax.Array, wanted: jax.Array
 ) -> Comparison:
-    """New draws are doubled until the difference is clear, or is known to within `accuracy`.
+    """If that is `wanted`. New draws are doubled until the difference is clear or clearly small.
 
-    That has the part of δ² in the paper's demand on function estimates.
+    The accuracy has the part of δ² in the paper's demand on function estimates. δ² itself will not
+    do, since a jump makes trials fail and so shrinks it without end.
     """
-    xp, setting = namespace(s), secants.setting
+    setting, secants, memory = model.setting, model.secants, model.now.memory
+    xp, (s, cost) = namespace(secants.x), _segment(model, wanted)
+    most = _MOST_CHUNKS * chunks + _MOST_POOLS * setting.chunks_for(memory.pool.draws)
+    budget = wanted * xp.minimum(budget, cost + most)
+    # A bias of the gradient that costs an eighth of the tolerance shows as twice this.
+    accuracy = secants.span / (8 * len(s) ** 0.5)
 
     def going(now: Comparison) -> jax.Array:
         affordable = now.cost + 3 * (now.sample.stop - now.sample.start) <= budget
@@ -70,7 +79,25 @@ def compared(
             cost=now.cost + 3 * (stop - start),
         )
 
-    none, whole = xp.int32(0), xp.ones_like(accuracy)
-    return while_loop(
-        going, measured, Comparison(xp.bool_(False), none, s != s, whole, first, none)
+    first = Comparison(
+        agree=xp.bool_(False),
+        strikes=xp.int32(0),
+        inert=xp.zeros(len(s), bool),
+        share=xp.ones_like(accuracy),
+        sample=Sample(memory.drawn, memory.drawn + chunks),
+        cost=cost,
     )
+    return while_loop(going, measured, first)
+
+
+def _segment(model: LocalModel, wanted: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """It moves every entry by two secants, so that a jump that matters is crossed a dozen times.
+
+    Also returns the cost.
+    """
+    setting, secants, w = model.setting, model.secants, model.even_gradient()
+    movable = setting.movable(secants.x)
+    M_inverse = model.now.memory.curvature.preconditioning(setting.options.shape, movable).solve
+    p = wanted * movable * M_inverse(w)
+    long, cost = secants._replace(span=4 * secants.span).calibrated(p, abs(p @ w), secants.chunks)
+    return long.length(p, abs(p @ w)) * p, cost

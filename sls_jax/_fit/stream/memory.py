@@ -1,6 +1,5 @@
 """What a run on a stream keeps, and the tolerance that follows from it."""
 
-from dataclasses import astuple
 from typing import Any, NamedTuple
 
 import jax
@@ -9,21 +8,20 @@ import numpy as np
 from sls_jax._core import transition
 from sls_jax._core.backend import namespace
 from sls_jax._fit import sizes
+from sls_jax._fit.approach import RULE
 from sls_jax._fit.moves import Findings, Iterate
 from sls_jax._fit.preconditioner import Shape
 from sls_jax._fit.quasi_newton import Curvature
 from sls_jax._fit.sketch import Sketch
+from sls_jax._fit.stall import StallCounter
 from sls_jax._fit.tolerance import Tolerance
 from sls_jax._objective.constraints import ActiveSet
 from sls_jax._objective.mean_loss import Objective
 
-# Newton's step keeps half of its linear prediction, so θ = ½ would reject half.
-RULE = transition.Rule(theta=0.01, max_alpha=1.0)
 MARGIN = 8  # the tolerance over the gap that noise is expected to leave
 CLEAR = 4  # standard errors, beyond which an estimate is not put down to chance
 PATIENCE = 24  # trials with no progress, after which the point is put to the test
 _ROWS = 512  # of a sketch, at most. Each trial factorises it, and has few draws to pay for that
-_PAIRS = 16
 _LEEWAY = 10  # how far the scale of the loss may lie from that of its noise
 
 
@@ -36,14 +34,9 @@ class Options(NamedTuple):
 
     @classmethod
     def of(cls, objective: Objective, memory_bytes: int = sizes.MEMORY_BYTES) -> "Options":
-        (size, rows), groups = (
-            astuple(sizes.sketch_shape(objective, memory_bytes)),
-            objective.chunking.groups,
-        )
-        pairs = sizes.entries(objective.layout, memory_bytes) // size
-        return cls(
-            Shape(size, min(rows, max(_ROWS // groups, 1) * groups)), max(2, min(pairs, _PAIRS))
-        )
+        shape, groups = sizes.sketch_shape(objective, memory_bytes), objective.chunking.groups
+        rows = min(shape.rows, max(_ROWS // groups, 1) * groups)
+        return cls(Shape(shape.size, rows), sizes.pairs(objective.layout, memory_bytes))
 
 
 class Pool(NamedTuple):
@@ -90,8 +83,7 @@ class Memory(NamedTuple):
     least: jax.Array  # draws that the pool needs before the next test
     doubted: jax.Array  # chunks up to the latest that was not finite at some point
     setbacks: jax.Array  # windows that were not finite at the iterate, since the noise last shrank
-    records: jax.Array  # the decrease, negated, and the predicted gap, when each was last progress
-    idle: jax.Array  # trials since then
+    stall: StallCounter
     findings: Findings
 
 
@@ -116,8 +108,7 @@ def start(objective: Objective, x: jax.Array, options: Options) -> Iterate:
         least=zero,
         doubted=none,
         setbacks=none,
-        records=xp.full(2, np.inf, x.dtype),
-        idle=none,
+        stall=StallCounter.start(x),
         findings=Findings.none(x),
     )
     return Iterate.start(x, transition.initial_state(RULE, x.dtype, xp), memory)

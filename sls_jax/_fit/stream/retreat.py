@@ -8,8 +8,9 @@ import numpy as np
 from sls_jax._core import transition
 from sls_jax._core.backend import namespace, select, while_loop
 from sls_jax._core.result import Status
+from sls_jax._fit.approach import RULE
 from sls_jax._fit.moves import Iterate
-from sls_jax._fit.stream.memory import RULE, Setting, changed
+from sls_jax._fit.stream.memory import Setting, changed
 from sls_jax._fit.stream.windows import swept
 from sls_jax._objective.mean_loss import Sample
 

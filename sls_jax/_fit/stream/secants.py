@@ -16,6 +16,7 @@ from sls_jax._fit.stream.windows import standard_error, swept
 from sls_jax._objective.mean_loss import Sample
 
 CALIBRATIONS = 6  # at most. Each costs two sweeps
+WIDE = 4  # times the secants' draws, for what is measured only once
 _ROUNDS = 3  # products for each parameter. A quadratic needs one, so more would only follow a bend
 _ULPS = 256  # the least length of a secant, so that rounding does not turn it
 

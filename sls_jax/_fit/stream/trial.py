@@ -11,11 +11,12 @@ import numpy as np
 from sls_jax._core import transition
 from sls_jax._core.backend import cond, namespace, norm, select
 from sls_jax._core.result import Status
+from sls_jax._fit.approach import RULE
 from sls_jax._fit.arbitrary import arbitrary
 from sls_jax._fit.moves import Iterate, Move
 from sls_jax._fit.quasi_newton import Curvature
 from sls_jax._fit.sketch import Sketch
-from sls_jax._fit.stream.memory import MARGIN, PATIENCE, RULE, Pool, Setting, changed
+from sls_jax._fit.stream.memory import MARGIN, PATIENCE, Pool, Setting, changed
 from sls_jax._fit.stream.retreat import retreated
 from sls_jax._fit.stream.windows import BLOCK, standard_error, swept
 from sls_jax._objective.constraints import ActiveSet
@@ -26,7 +27,8 @@ _SURPRISE = 30  # times the pool's spread: a window with more has met a tail tha
 _DOMINANT = 0.9  # of a window's noise. A draw with so much is held while steps keep shrinking it
 _SHRINKING = 0.8  # Newton's step on an exponential leaves 1/e
 _KEPT = 0.25  # the share of the pool's slope that a window must confirm, or it grows
-_FILLING = 10  # windows, at least, to fill the pool that the tolerance needs
+_AMPLE = 8  # standard errors of a fall. The window then need not grow, and at twice that it halves
+_FILLING = 4  # windows, at least, to fill the pool that the tolerance needs
 _LONG = 64  # windows, at least, in all the draws so far, once a run has outlasted that
 
 
@@ -119,10 +121,11 @@ def _decided(
     value, pool = _carried(setting, now, here, found, older)
     shrunk = accepted & (norm(pool.spread) < _SHRINKING * norm(here.spread()))
     held = memory.held & xp.where(accepted, shrunk, 2 * search.steps_without_move < PATIENCE)
-    delta_squared = transition.delta_squared_for(RULE, search, memory.direction @ active.gradient)
-    rough = standard_error(here, here.centred() @ step) > setting.options.accuracy * delta_squared
-    grows = (rough | (offset < (1 - _KEPT) * slope)) & accepted & ~held
-    window = cond(grows, lambda: _wider(setting, now, pool.draws), lambda: memory.window)
+    window = cond(
+        accepted & ~held,
+        lambda: _next_window(setting, now, active, step, here, pool),
+        lambda: memory.window,
+    )
     memory = memory._replace(
         # The noise for which the window grew went with the draw that was held.
         window=xp.where(memory.held & ~held, (memory.window + 1) // 2, window),
@@ -166,6 +169,20 @@ def _carried(
     )
 
 
+def _next_window(
+    setting: Setting, now: Iterate, active: ActiveSet, step: jax.Array, here: Sketch, pool: Pool
+) -> jax.Array:
+    """After an accepted `step`, which leads to the new `pool`."""
+    xp, search, memory = namespace(now.x), now.search, now.memory
+    fall, error = -step @ active.gradient, standard_error(here, here.centred() @ step)
+    delta_squared = transition.delta_squared_for(RULE, search, memory.direction @ active.gradient)
+    # Rejections can leave δ² far below a fall that the window shows clearly.
+    rough = error > xp.maximum(setting.options.accuracy * delta_squared, fall / _AMPLE)
+    unconfirmed = step @ (here.gradient - memory.pool.gradient) > (1 - _KEPT) * fall
+    narrower = xp.where(2 * error < fall / _AMPLE, (memory.window + 1) // 2, memory.window)
+    return cond(rough | unconfirmed, lambda: _wider(setting, now, pool.draws), lambda: narrower)
+
+
 def _wider(setting: Setting, now: Iterate, pooled: jax.Array) -> jax.Array:
     """In chunks. A bent valley needs many trials, and growth at each would starve it of them."""
     xp, memory = namespace(now.x), now.memory
@@ -173,7 +190,7 @@ def _wider(setting: Setting, now: Iterate, pooled: jax.Array) -> jax.Array:
     most = xp.maximum(setting.chunks_for(needed / _FILLING), memory.drawn // _LONG)
     most = xp.minimum(most, setting.chunks_for(2 * pooled))
     most = xp.minimum(most, setting.objective.max_chunks // 4)
-    wider = xp.minimum(memory.window + memory.window // 4 + 1, most)
+    wider = xp.minimum(memory.window + memory.window // 2 + 1, most)
     return xp.maximum(xp.where(wider > 4 * BLOCK, wider - wider % BLOCK, wider), memory.window)
 
 
@@ -186,20 +203,14 @@ def _planned(setting: Setting, now: Iterate, found: Sketch, anew: jax.Array) -> 
     model, direction, (gap, noise) = model.plan(shape, x, value, pool.gradient, active)
     direction = _restrained(setting, x, direction, pool.gradient)
     now = changed(now, curvature=model, direction=direction, noise=noise)
-    # While noise is what limits the gap, more draws are progress.
     allowed = setting.allowed(now)
-    better = xp.array([allowed / MARGIN - memory.decrease, 2 * gap]) < memory.records
-    better |= gap < noise / pool.draws
-    idle = xp.where(better.any(), 0, memory.idle + 1)
+    # While noise is what limits the gap, more draws are progress.
+    stall = memory.stall.after(-memory.decrease, allowed / MARGIN, gap, gap < noise / pool.draws)
     # A model underestimates the gap, and a test that comes early may find a plateau and pass it.
     near = (MARGIN * (gap + noise / pool.draws / 2) <= allowed) & (pool.draws >= memory.least)
     near &= now.search.accepted | now.search.skipped  # a rejection shows that the model is wrong
-    return changed(
-        now,
-        records=xp.where(better, xp.array([-memory.decrease, gap]), memory.records),
-        idle=idle,
-        ready=near | ((idle > 0) & (idle % PATIENCE == 0)),
-    )
+    overdue = (stall.idle > 0) & (stall.idle % PATIENCE == 0)
+    return changed(now, stall=stall, ready=near | overdue)
 
 
 def _restrained(setting: Setting, x: jax.Array, step: jax.Array, gradient: jax.Array) -> jax.Array:
