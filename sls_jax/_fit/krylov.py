@@ -15,7 +15,7 @@ import numpy as np
 from sls_jax._core.backend import namespace, norm, once, padded, select, while_loop
 from sls_jax._fit.arbitrary import arbitrary
 from sls_jax._fit.conjugate_gradients import Iteration, Linear, conjugate_gradients
-from sls_jax._fit.model import CLEAR, Model
+from sls_jax._fit.model import CANCELLING, CLEAR, Model
 from sls_jax._fit.problem import Point, Problem
 from sls_jax._fit.quasi_newton import Preconditioning
 from sls_jax._objective.constraints import ActiveSet
@@ -117,16 +117,38 @@ def measure(
 
 
 def is_ill_conditioned(model: Model, point: Point) -> jax.Array:
-    """Whether a gain may hide along directions that are flatter than the search can see.
+    """Whether a gain may hide along directions that are flatter than the search can see."""
+    eps = np.finfo(point.x.dtype).eps
+    flat = model.lowest < CLEAR * SHIFT
+    suspect = _outweigh_the_loss(model, point) | _huge_and_alike(model).any()
+    return (flat & suspect) | (model.eigenvalues[0] < 8 * eps)
 
-    Large parameters that cancel are one sign, as in a polynomial. Another is a flat direction
-    among huge columns, which one row of sentinels makes look alike.
-    """
-    z, eps = model.separate(point.x), np.finfo(point.x.dtype).eps
-    cancelling = CLEAR * SHIFT * (z @ z) > abs(point.value)
-    huge_columns = model.scale < eps**0.5 * (model.diagonal * model.scale).max()
-    huge = model.Q[1] ** 2 @ huge_columns > 1 / CLEAR
-    return ((model.lowest < CLEAR * SHIFT) & (cancelling | huge)) | (model.eigenvalues[0] < 8 * eps)
+
+def beyond_resolution(model: Model, point: Point) -> jax.Array:
+    """The entries about which only the whole Hessian, or a finer dtype, could give a verdict."""
+    z, flattest = model.separate(point.x), _flattest(model)
+    coarse = np.finfo(point.x.dtype).eps > CLEAR * _FLATTEST
+    cancelling = _outweigh_the_loss(model, point) & (z @ z > CANCELLING * model.xHx)
+    suspects = _huge_and_alike(model) | (coarse & cancelling & (model.lowest < SHIFT))
+    return ~model.dense & suspects & (CLEAR * flattest > flattest.max())
+
+
+def _outweigh_the_loss(model: Model, point: Point) -> jax.Array:
+    """Whether the parameters' separate effects do, as those of a polynomial's terms."""
+    z = model.separate(point.x)
+    return CLEAR * SHIFT * (z @ z) > abs(point.value)
+
+
+def _huge_and_alike(model: Model) -> jax.Array:
+    """Huge columns with a flat direction among them. One row of sentinels makes them look alike."""
+    eps = np.finfo(model.scale.dtype).eps
+    huge = model.scale < eps**0.5 * (model.diagonal * model.scale).max()
+    return huge & (_flattest(model) @ huge > 1 / CLEAR)
+
+
+def _flattest(model: Model) -> jax.Array:
+    """Each entry's share of the flattest direction. All are zero if that is not flat."""
+    return model.Q[1:2].sum(0) ** 2
 
 
 def _jacobi_scaling(

@@ -8,6 +8,7 @@ import numpy as np
 from sls_jax._core.backend import namespace, norm
 
 CLEAR = 16  # times its round-off: a quantity that is certainly there
+CANCELLING = 100  # times their joint effect: more than separate effects reach by chance
 _LENT = 10  # times the relative slope: the most curvature that a point beside a valley is lent
 
 

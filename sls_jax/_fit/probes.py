@@ -12,7 +12,7 @@ import numpy as np
 
 from sls_jax._core.backend import namespace, norm, select
 from sls_jax._core.result import Status
-from sls_jax._fit import beyond, flat, newton
+from sls_jax._fit import beyond, flat, krylov, newton
 from sls_jax._fit.beyond import Travel
 from sls_jax._fit.model import CLEAR
 from sls_jax._fit.moves import Findings
@@ -91,6 +91,7 @@ def planned(problem: Problem, end: Descent, tol: Any) -> Probes:
 
     margin = rounding.slack + CLEAR * rounding.gain
     ignored = model.Q @ (model.scale * active.gradient) - slopes
+    imprecise = coarse & beyond.leading(rounding.by_entry)
     return Probes(
         plan=Plan(
             point, end.decrease, end.settled, round_off, margin, steps, travel, model.zero_rows
@@ -101,7 +102,7 @@ def planned(problem: Problem, end: Descent, tol: Any) -> Probes:
         faint=xp.where(end.settled & (steps[KICK] != 0).any(), model.shift(ignored), 0),
         silent=model.zero_rows,
         ran_off=ran_off,
-        imprecise=coarse & beyond.leading(rounding.by_entry),
+        imprecise=imprecise | krylov.beyond_resolution(model, point),
     )
 
 

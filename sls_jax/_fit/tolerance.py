@@ -7,11 +7,10 @@ import numpy as np
 
 from sls_jax._core import transition
 from sls_jax._core.backend import namespace, norm
-from sls_jax._fit.model import CLEAR, Model
+from sls_jax._fit.model import CANCELLING, CLEAR, Model
 
 # The standard error of a gradient's round-off is about 0.15 of eps times its terms' size.
 _GRADIENT_NOISE = 0.3
-_CANCELLING = 100  # times their joint effect: more than separate effects reach by chance
 
 
 class Tolerance(NamedTuple):
@@ -74,7 +73,7 @@ class Rounding(NamedTuple):
         by_slopes = noise * (noise / model.curvatures) @ model.Q**2
         by_entry = (eps * separate) ** 2 + xp.minimum(model.diagonal, 1) * by_slopes
         # Where large parameters cancel, curvatures that fall step by step into round-off may go on.
-        cancelling = separate @ separate > _CANCELLING * (model.xHx + tolerance.size)
+        cancelling = separate @ separate > CANCELLING * (model.xHx + tolerance.size)
         graded = (~model.null & (abs(model.eigenvalues) < eps)).any()
         lost = (cancelling & graded & model.null) * tolerance.size @ model.Q**2
         by_entry += xp.minimum(model.diagonal, 1) * lost

@@ -291,6 +291,22 @@ def test_a_row_of_sentinels_among_many_columns_is_not_converged(recwarn):
     assert sls.minimize(squared_error, np.zeros(40), with_sentinels(40, -1e9)).status == "precision"
 
 
+def test_too_many_columns_for_a_hessian_hide_neither_sentinels_nor_a_polynomial():
+    with pytest.warns(UserWarning, match=r"dtype limits (params\[[012]\],? ?)+\.$"):
+        result = sls.minimize(squared_error, np.zeros(1100), with_sentinels(1100, -1e9))
+    assert result.status == "precision"
+
+    rng = np.random.default_rng(0)
+    x, u = rng.normal(size=(2000, 1100)), rng.uniform(size=2000)
+    y = np.sin(9 * u) + x[:, 20] + 0.1 * rng.normal(size=2000)
+    x[:, :11] = u[:, None] ** np.arange(11)
+    with pytest.warns(UserWarning, match="dtype limits"):
+        assert sls.minimize(squared_error, np.zeros(1100), (x, y)).status == "precision"
+
+    x[:, :11] = x[:, 11:22]  # duplicates are as flat, and hide nothing
+    assert sls.minimize(squared_error, np.zeros(1100), (x, y)).success
+
+
 def test_a_row_of_sentinels_is_solved_in_float64(x64):
     x, y = with_sentinels(6, -1e9)
     result = sls.minimize(squared_error, np.zeros(6), (x, y))
