@@ -10,6 +10,7 @@ import warnings
 import numpy as np
 
 import sls_jax as sls
+from benchmarks.expectations.more_programs import MORE_SEEN
 from benchmarks.expectations.programs import SEEN
 from benchmarks.expectations.unseen import UNSEEN
 
@@ -19,7 +20,7 @@ if __name__ == "__main__":
     group, tol, keys, *names = sys.argv[1:]
     tol, totals = float(tol), collections.Counter()
     warnings.simplefilter("ignore")
-    for make in {"seen": SEEN, "unseen": UNSEEN}[group]:
+    for make in {"seen": SEEN + MORE_SEEN, "unseen": UNSEEN}[group]:
         if names and make.__name__ not in names:
             continue
         program = make()

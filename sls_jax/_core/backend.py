@@ -133,7 +133,8 @@ def norm(vectors: Any) -> Any:
     """The Euclidean norm along the last axis, even if squares would overflow or underflow."""
     if (xp := namespace(vectors)) is np:
         plain = np.sqrt(np.einsum("...i,...i->...", vectors, vectors))
-        if ((np.finfo(plain.dtype).tiny ** 0.25 < plain) & (plain < np.inf)).all():
+        in_range = (np.finfo(plain.dtype).tiny ** 0.25 < plain) & (plain < np.inf)
+        if not vectors[~in_range].any():
             return plain
     largest = abs(vectors).max(-1, initial=0)
     scaled = vectors / xp.where(largest > 0, largest, 1)[..., None]

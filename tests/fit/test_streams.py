@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import sls_jax as sls
-from benchmarks.expectations import problems, programs, unseen
+from benchmarks.expectations import more_programs, problems, programs
+from sls_jax._fit.stream import start
 
 
 def normal(key, n):
@@ -176,7 +177,7 @@ def test_a_jump_is_named(make):
 def test_a_run_does_not_drift_along_a_direction_that_no_draw_feels():
     """Logits that all drift by 45 overflow their gradient, which then passes for a jump."""
     for key in 11, 26, 35, 46, 69:
-        assert abs(solved(unseen.routing, key, max_samples=3e4)[1].params.mean()) < 2
+        assert abs(solved(more_programs.routing, key, max_samples=3e4)[1].params.mean()) < 2
 
 
 def test_a_plateau_on_a_bound_is_no_success():
@@ -184,6 +185,21 @@ def test_a_plateau_on_a_bound_is_no_success():
     for key in range(5):
         with pytest.warns(UserWarning, match="jump|plateau"):
             assert not solved(programs.reserve_price, key, tol=1e-2)[1].success
+
+
+def test_a_plateau_whose_slope_is_lost_in_noise_is_left_for_an_independent_run(monkeypatch):
+    """The last scale has shrunk, and its row of the factor does its work."""
+    problem = problems.low_rank(None)
+    plateau = jax.tree.map(np.copy, problem.start)
+    plateau["log_scale"][-1], plateau["factor"][-1] = -3, 100
+
+    def led_there(objective, x, options):
+        return start(objective, x, options)._replace(x=objective.layout.flatten(plateau))
+
+    monkeypatch.setattr("sls_jax._fit.stream.start", led_there)
+    for key in range(3):
+        result = sls.minimize(problem.loss, problem.start, problem.draw, tol=1e-2, key=key)
+        assert result.success and problem.excess(result.params) < 1e-2 * problem.least
 
 
 def test_a_draw_that_is_finite_nowhere_ends_the_run():

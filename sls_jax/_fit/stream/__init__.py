@@ -1,12 +1,14 @@
 """The default fit on a stream: trials on new draws, and one test that allows for their noise.
 
-| File       | Job                                                              |
-| memory     | The options, what a run keeps, and the meaning of `tol`          |
-| windows    | The loss on a range of draws, at one point or two                |
-| trial      | One trial, decided by the α/δ rule, and the next direction       |
-| retreat    | What follows when a draw is not finite                           |
-| secants    | Newton's equations, with differences of gradients as the Hessian |
-| verdict    | The test that ends a run                                         |
+| File        | Job                                                              |
+| memory      | The options, what a run keeps, and the meaning of `tol`          |
+| windows     | The loss on a range of draws, at one point or two                |
+| trial       | One trial, decided by the α/δ rule, and the next direction       |
+| pooling     | How the gradient of all draws so far takes in new ones           |
+| window_size | How many draws the next trial takes                              |
+| retreat     | What follows when a draw is not finite                           |
+| secants     | Newton's equations, with differences of gradients as the Hessian |
+| verdict     | The test that ends a run                                         |
 
 The parts of the test are `local_model`, `noise_gap`, `newton_gap`, `jumps` and `rival`.
 

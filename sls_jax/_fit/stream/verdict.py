@@ -23,7 +23,7 @@ from sls_jax._core.result import Status
 from sls_jax._fit.moves import Findings, Iterate, Move
 from sls_jax._fit.preconditioner import Preconditioner
 from sls_jax._fit.sketch import Sketch
-from sls_jax._fit.stream import jumps, newton_gap, noise_gap, rival
+from sls_jax._fit.stream import jumps, newton_gap, noise_gap, pooling, rival
 from sls_jax._fit.stream.local_model import LocalModel
 from sls_jax._fit.stream.memory import CLEAR, MARGIN, PATIENCE, Pool, Setting, changed
 from sls_jax._fit.stream.retreat import retreated
@@ -104,24 +104,12 @@ def tested(setting: Setting, now: Iterate, budget: jax.Array) -> tuple[Iterate, 
 def _pooled(setting: Setting, now: Iterate, found: Sketch) -> Iterate:
     """The pool becomes the draws of the test's rounds, and no others."""
     xp, old, new = namespace(now.x), now.memory.pool, Pool.of(found)
-    draws = now.memory.tested + new.draws
-    share = new.draws / draws
-
-    def mixed(before: jax.Array, after: jax.Array) -> jax.Array:
-        return xp.hypot((1 - share) ** 0.5 * before, share**0.5 * after)
-
-    both = Pool(
-        draws,
-        old.gradient + share * (new.gradient - old.gradient),
-        mixed(old.spread, new.spread),
-        mixed(old.value_spread, new.value_spread),
-    )
-    value = now.value + share * (found.value - now.value)
-    value, pool = select(now.memory.tested > 0, (value, both), (found.value, new))
+    both = pooling.joined(now.value, old._replace(draws=now.memory.tested), found.value, new)
+    value, pool = select(now.memory.tested > 0, both, (found.value, new))
     # Windows must be wide enough to see the noise that these draws saw.
     missed = (new.spread > CLEAR * old.spread).any() & ~new.noiseless
     window = xp.maximum(now.memory.window, missed * setting.chunks_for(new.draws / 2))
-    return changed(now._replace(value=value), pool=pool, tested=draws, window=window)
+    return changed(now._replace(value=value), pool=pool, tested=pool.draws, window=window)
 
 
 def _judged(
