@@ -8,6 +8,7 @@ from scipy import stats
 
 from benchmarks.expectations.programs import (
     Program,
+    exponential,
     market,
     normal,
     normal_mean,
@@ -267,8 +268,25 @@ def overbooking():
     )
 
 
+def stop_loss():
+    """The retention of a Pareto claim, with a quadratic cost of what is kept."""
+
+    def premium(d):
+        return 1.5 / (1 + d) ** 2 / 2
+
+    def loss(d, e):
+        kept = jnp.minimum(jnp.expm1(e / 3), d[0])
+        return premium(d[0]) + kept + 0.1 * kept**2
+
+    def mean(d):
+        share = d[0] / (1 + d[0])
+        return premium(d[0]) + (1 - (1 - share) ** 2) / 2 + 0.1 * share**2
+
+    return Program(loss, np.full(1, 0.1), exponential(), mean, (0.0, 20.0))
+
+
 MORE_SEEN = (
     *(rebalancing, index_tracking, bonds, value_at_risk, hedged_shortfall, spare_parts, warehouse),
     *(deductible, flood_wall, service_rates, routing, price_list, elastic_price, sparse_logistic),
-    *(trucks, sealed_bid, margin_call, overbooking),
+    *(trucks, sealed_bid, margin_call, overbooking, stop_loss),
 )

@@ -62,6 +62,10 @@ def uniform(*shape):
     return lambda key, n: random.uniform(key, (n, *shape))
 
 
+def exponential(*shape):
+    return lambda key, n: random.exponential(key, (n, *shape))
+
+
 def together(*streams):
     def draw(key, n):
         keys = random.split(key, len(streams))

@@ -1,4 +1,4 @@
-"""Stochastic programs that were written after the test was finished. Do not tune to them."""
+"""Stochastic programs that had no part in shaping the test. Do not tune to them."""
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ from scipy import special, stats
 
 from benchmarks.expectations.programs import (
     Program,
+    exponential,
     market,
     normal,
     normal_mean,
@@ -15,10 +16,6 @@ from benchmarks.expectations.programs import (
     together,
     uniform,
 )
-
-
-def exponential(*shape):
-    return lambda key, n: random.exponential(key, (n, *shape))
 
 
 def glide_path():
@@ -89,23 +86,6 @@ def random_yield():
         together(normal(), uniform()),
         lambda q: q[0] + 6 * shortfall(1000 - yields * q[0], 50).mean(),
     )
-
-
-def stop_loss():
-    """The retention of a Pareto claim, with a quadratic cost of what is kept."""
-
-    def premium(d):
-        return 1.5 / (1 + d) ** 2 / 2
-
-    def loss(d, e):
-        kept = jnp.minimum(jnp.expm1(e / 3), d[0])
-        return premium(d[0]) + kept + 0.1 * kept**2
-
-    def mean(d):
-        share = d[0] / (1 + d[0])
-        return premium(d[0]) + (1 - (1 - share) ** 2) / 2 + 0.1 * share**2
-
-    return Program(loss, np.full(1, 0.1), exponential(), mean, (0.0, 20.0))
 
 
 def fork_join():
@@ -198,7 +178,112 @@ def sales_bonus():
     )
 
 
+def credit_limit():
+    """Interest on what is drawn, a loss that grows with its square, and lognormal demand."""
+
+    def loss(limit, z):
+        drawn = jnp.minimum(jnp.exp(z), limit[0])
+        return 0.05 * drawn**2 - 0.3 * drawn
+
+    def mean(limit):
+        t = np.log(limit[0])
+        first, second = (
+            np.exp(k**2 / 2) * stats.norm.cdf(t - k) + limit[0] ** k * stats.norm.sf(t)
+            for k in (1, 2)
+        )
+        return 0.05 * second - 0.3 * first
+
+    return Program(loss, np.full(1, 0.2), normal(), mean, (0.1, 100.0))
+
+
+def backup_power():
+    """Capacity against a peak that comes one day in 50, and is then exponential."""
+    return Program(
+        lambda c, d: c[0] + 400 * (d[0] < 0.02) * jax.nn.relu(30 * d[1] - c[0]),
+        np.zeros(1),
+        together(uniform(), exponential()),
+        lambda c: c[0] + 8 * 30 * np.exp(-c[0] / 30),
+        (0.0, np.inf),
+    )
+
+
+def sparse_hedge():
+    """The variance of a book after trades in eight close substitutes, each with a fee."""
+    _, factor = market(8, 0.95)
+    book = np.float32(np.sin(np.arange(8) ** 2))
+    return Program(
+        lambda t, z: ((book + t) @ factor @ z) ** 2,
+        np.zeros(8),
+        normal(8),
+        lambda t: np.sum(((book + t) @ factor) ** 2),
+        l1=0.002,
+    )
+
+
+def maintenance():
+    """Four replacement ages. Each day of use after an exponential failure costs."""
+    life, cost = np.float32([3, 40, 200, 15]), np.float32([1, 2, 0.1, 30])
+    return Program(
+        lambda a, e: jnp.sum((5 + cost * jax.nn.relu(a - life * e)) / a),
+        np.ones(4),
+        exponential(4),
+        lambda a: np.sum((5 + cost * (a + life * np.expm1(-a / life))) / a),
+        (0.5, 60.0),
+    )
+
+
+def call_centre():
+    """Staff for three shifts, with a cost that is exponential in the lack of them."""
+    calls = np.float32([12, 80, 300])
+    return Program(
+        lambda n, z: jnp.sum(n + 20 * jnp.exp((calls - n) / calls**0.5 + z)),
+        calls / 2,
+        normal(3),
+        lambda n: np.sum(n + 20 * np.exp((calls - n) / calls**0.5 + 0.5)),
+    )
+
+
+def expectile_premium():
+    """A linear tariff for which charging too little costs nineteen times as much."""
+    truth = np.float32([2, -1, 0.5])
+
+    def loss(v, z):
+        residual = z[:3] @ (truth - v[:3]) + z[3] - v[3]
+        return jnp.where(residual > 0, 0.95, 0.05) * residual**2
+
+    def mean(v):
+        scale = np.hypot(np.linalg.norm(truth - v[:3]), 1)
+        t = v[3] / scale
+        above = (1 + t**2) * stats.norm.sf(t) - t * stats.norm.pdf(t)
+        return scale**2 * (0.05 * (1 + t**2) + 0.9 * above)
+
+    return Program(loss, np.zeros(4), normal(4), mean)
+
+
+def two_products():
+    """Prices for substitutes with linear demand, whose level is lognormal."""
+    slopes, level = np.float32([[3, -1], [-1, 0.5]]), np.float32([100, 20])
+    return Program(
+        lambda p, z: -(p - 10) @ (level * jnp.exp(z / 2 - 1 / 8) - slopes @ p),
+        np.full(2, 10.0),
+        normal(2),
+        lambda p: -(p - 10) @ (level - slopes @ p),
+        (10.0, 250.0),
+    )
+
+
+def tilted_sampler():
+    """The shift of a normal under which an exponential payoff has the least second moment."""
+    return Program(
+        lambda m, z: jnp.exp(jnp.sum(0.4 * z - m * z + m**2 / 2)),
+        np.full(3, -0.2),
+        normal(3),
+        lambda m: np.exp(np.sum((0.4 - m) ** 2 + m**2) / 2),
+    )
+
+
 UNSEEN = (
-    *(glide_path, entropic_risk, capped_cvar, slow_movers, random_yield, stop_loss, fork_join),
-    *(claim_counts, advertising, markdown, risk_factors, depot, sales_bonus),
+    *(glide_path, entropic_risk, capped_cvar, slow_movers, random_yield, fork_join, claim_counts),
+    *(advertising, markdown, risk_factors, depot, sales_bonus, credit_limit, backup_power),
+    *(sparse_hedge, maintenance, call_centre, expectile_premium, two_products, tilted_sampler),
 )

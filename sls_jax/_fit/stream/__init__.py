@@ -10,7 +10,8 @@
 | secants     | Newton's equations, with differences of gradients as the Hessian |
 | verdict     | The test that ends a run                                         |
 
-The parts of the test are `local_model`, `noise_gap`, `newton_gap`, `jumps` and `rival`.
+The parts of the test are `local_model`, `rare_events`, `noise_gap`, `newton_gap`, `jumps` and
+`rival`.
 
 A finite set can be read as a stream, each chunk once. It is never put to the test.
 """

@@ -61,9 +61,13 @@ class Pool(NamedTuple):
         return CLEAR * self.spread / self.draws**0.5
 
     @property
+    def quiet(self) -> jax.Array:
+        """The entries with no noise. Sums of many equal gradients still differ by rounding."""
+        return self.doubt <= transition.round_off(self.gradient)
+
+    @property
     def noiseless(self) -> jax.Array:
-        """Sums of many equal gradients still differ by their rounding."""
-        return (self.doubt <= transition.round_off(self.gradient)).all()
+        return self.quiet.all()
 
 
 class Memory(NamedTuple):
@@ -71,6 +75,7 @@ class Memory(NamedTuple):
     window: jax.Array  # chunks of the next trial
     held: jax.Array  # whether that has the same draws, because one dwarfs the rest
     pool: Pool
+    loudest: jax.Array  # the largest spread that each entry of the gradient has had
     curvature: Curvature
     direction: jax.Array
     origin: jax.Array  # the start
@@ -96,6 +101,7 @@ def start(objective: Objective, x: jax.Array, options: Options) -> Iterate:
         window=xp.int32(1),
         held=no,
         pool=Pool(zero, zeros, zeros, zero),
+        loudest=zeros,
         curvature=Curvature.empty(options.shape, options.pairs, x),
         direction=zeros,
         origin=x,

@@ -16,11 +16,11 @@ from sls_jax._core.result import Status
 from sls_jax._fit.moves import Iterate
 from sls_jax._fit.stream import trial
 from sls_jax._fit.stream.memory import Setting, changed, start
+from sls_jax._fit.stream.rare_events import FEWEST_DRAWS
 from sls_jax._fit.stream.windows import bucket_sums
 from sls_jax._objective.mean_loss import Sample
 
 _RIVALS = 3  # at most. One that ends clearly higher has shown nothing, so another follows
-_FIRST_SHARE = 8  # the comparison begins with one in so many of the draws that it may take
 
 
 class Contest(NamedTuple):
@@ -45,7 +45,7 @@ class _Lead(NamedTuple):
 def contested(
     setting: Setting, now: Iterate, allowed: jax.Array, budget: jax.Array, wanted: jax.Array
 ) -> Contest:
-    """If that is `wanted`. With no noise, a rival would only repeat the run."""
+    """If that is `wanted`, in at most `budget` chunks."""
     xp, memory = namespace(now.x), now.memory
     allowed = allowed + transition.round_off(now.value)
 
@@ -58,13 +58,14 @@ def contested(
         rival, cost = _run(setting, rival, xp.minimum(2 * memory.drawn, budget - contest.cost))
         cost += contest.cost
 
-        most = xp.minimum(setting.chunks_for(memory.pool.draws), (budget - cost) // 2)
+        draws = xp.maximum(memory.pool.draws, rival.memory.pool.draws)
+        most = xp.minimum(setting.chunks_for(2 * draws), (budget - cost) // 2)
         lead = _lead(setting, rival, now.x, allowed, most)
         cost += 2 * lead.chunks
         # A draw that is not finite at the point is a loss for it, and one to be read again.
         drawn, lost = rival.memory.drawn + lead.chunks, lead.mean == np.inf
         doubted = xp.where(lost, drawn, xp.maximum(memory.doubted, rival.memory.doubted))
-        lower = lost | (lead.mean > xp.maximum(2 * lead.error, allowed / 2))
+        lower = lost | (lead.mean > xp.maximum(lead.error, allowed / 2))
         higher = ~lost & ~(lead.mean + 2 * lead.error >= -allowed)
         return Contest(
             rival=changed(rival, drawn=drawn, doubted=doubted),
@@ -74,7 +75,7 @@ def contested(
             cost=cost,
         )
 
-    rivals = xp.int32(_RIVALS) * (wanted & ~memory.pool.noiseless)
+    rivals = xp.int32(_RIVALS) * wanted
     return while_loop(going, again, Contest(now, xp.bool_(False), rivals, xp.int32(0)))
 
 
@@ -102,13 +103,14 @@ def _lead(
     """On common draws, which are doubled until the lead is clear, or clearly within tolerance."""
     xp, first, constraints = namespace(x), rival.memory.drawn, setting.objective.constraints
     by_l1 = 0 if constraints is None else constraints.penalty(x) - constraints.penalty(rival.x)
+    fewest = setting.chunks_for(xp.asarray(FEWEST_DRAWS, x.dtype))
 
     def going(lead: _Lead) -> jax.Array:
         unclear = (lead.mean <= 2 * lead.error) & (lead.mean + 2 * lead.error >= allowed)
         return unclear & (lead.chunks < most)
 
     def widened(lead: _Lead) -> _Lead:
-        chunks = xp.minimum(xp.maximum(2 * lead.chunks, most // _FIRST_SHARE + 1), most)
+        chunks = xp.minimum(xp.maximum(2 * lead.chunks, fewest), most)
         sample = Sample(first + lead.chunks, first + chunks)
         sizes, values, _ = bucket_sums(setting, sample, x, rival.x)
         differences = xp.where(xp.isfinite(values[0]), values[0] - values[1], np.inf)

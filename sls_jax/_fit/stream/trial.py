@@ -161,7 +161,8 @@ def _planned(setting: Setting, now: Iterate, found: Sketch, anew: jax.Array) -> 
     model = memory.curvature.with_sketch(shape, found, xp.bool_(True), anew, active is None)
     model, direction, (gap, noise) = model.plan(shape, x, value, pool.gradient, active)
     direction = _restrained(setting, x, direction, pool.gradient)
-    now = changed(now, curvature=model, direction=direction, noise=noise)
+    loudest = xp.fmax(memory.loudest, ~pool.quiet * pool.spread)
+    now = changed(now, curvature=model, direction=direction, noise=noise, loudest=loudest)
     allowed = setting.allowed(now)
     # While noise is what limits the gap, more draws are progress.
     stall = memory.stall.after(-memory.decrease, allowed / MARGIN, gap, gap < noise / pool.draws)

@@ -2,7 +2,7 @@
 
 A point passes if all of these hold:
 
-1. n is enough to have seen any event whose chance is above the tolerance.
+1. n is enough to have seen any event whose chance is above the tolerance (`rare_events`).
 2. Every draw is finite, and so are those that once were not.
 3. Their noise should leave an eighth of the tolerance at most (`noise_gap`). An entry on a bound,
    or at zero under L1, counts unless its slope clearly holds it.
@@ -10,7 +10,7 @@ A point passes if all of these hold:
 5. Values agree with gradients (`jumps`).
 6. An independent run ends no lower (`rival`).
 
-The test goes in rounds. Each adds draws at the same point, until there are as many as 3 demands.
+The test goes in rounds. Each adds draws at the same point, until there are as many as 1 and 3 ask.
 """
 
 from typing import NamedTuple
@@ -23,7 +23,7 @@ from sls_jax._core.result import Status
 from sls_jax._fit.moves import Findings, Iterate, Move
 from sls_jax._fit.preconditioner import Preconditioner
 from sls_jax._fit.sketch import Sketch
-from sls_jax._fit.stream import jumps, newton_gap, noise_gap, pooling, rival
+from sls_jax._fit.stream import jumps, newton_gap, noise_gap, pooling, rare_events, rival
 from sls_jax._fit.stream.local_model import LocalModel
 from sls_jax._fit.stream.memory import CLEAR, MARGIN, PATIENCE, Pool, Setting, changed
 from sls_jax._fit.stream.retreat import retreated
@@ -31,8 +31,6 @@ from sls_jax._fit.stream.secants import CALIBRATIONS, WIDE, Solution
 from sls_jax._fit.stream.windows import swept
 from sls_jax._objective.mean_loss import Sample
 
-_SIGHTINGS = 6  # expected, of an event whose chance is `tol`. It is then missed once in 400 tests
-_DRAWS = 2**12, 2**24  # the least and the most that this may ask for
 _SECANT_DRAWS, _SECANT_SHARE = 512, 128  # secants begin with so many, or one in so many of the n
 _GROWTH = 1.25  # of the draws over those that seem needed, so that one round is usually enough
 _OPENING = 2 * WIDE + 2  # sweeps of the secants' draws, for the decrease and the local model
@@ -50,14 +48,15 @@ class _Sizes(NamedTuple):
     @classmethod
     def of(cls, setting: Setting, now: Iterate) -> "_Sizes":
         xp, memory = namespace(now.x), now.memory
-        least = xp.clip(_SIGHTINGS / setting.tol, *_DRAWS)
+        least = rare_events.draws_for_chance(setting.tol)
         guess = xp.where(memory.tested > 0, 0, MARGIN * memory.noise / setting.allowed(now))
         draws = xp.fmin(xp.fmax(_GROWTH * guess, memory.wanted), MARGIN * memory.pool.draws)
         draws = xp.maximum(xp.maximum(draws, least), _GROWTH * memory.tested)
         new = setting.chunks_for(draws - memory.tested)
         secants = setting.chunks_for(xp.maximum(draws / _SECANT_SHARE, _SECANT_DRAWS))
         secants = xp.clip(new // WIDE, 1, secants)
-        return cls(xp.maximum(new, WIDE), secants, setting.chunks_for(least / _SIGHTINGS))
+        values = setting.chunks_for(least / rare_events.SIGHTINGS)
+        return cls(xp.maximum(new, WIDE), secants, values)
 
 
 class _Gaps(NamedTuple):
@@ -196,7 +195,9 @@ def _measured(
 
     newton = newton_gap.measured(model, M_inverse, secants, allowed, spare - noise.cost)
     cost += noise.cost + newton.cost
-    return now, _Gaps(noise, newton, allowed, MARGIN * measured / allowed, cost)
+    for_events = rare_events.draws_for_worth(model.setting, now, found, allowed)
+    needed = xp.maximum(MARGIN * measured / allowed, for_events)
+    return now, _Gaps(noise, newton, allowed, needed, cost)
 
 
 def _findings(model: LocalModel, blurred: jax.Array, inert: jax.Array) -> Findings:
@@ -223,8 +224,11 @@ def _corrected(setting: Setting, now: Iterate, found: Sketch, gaps: _Gaps) -> It
     steep = (abs(active.gradient) > pool.doubt).any()
     curvature = cond(steep, lambda: blank.with_sketch(shape, found, yes, yes, True), lambda: old)
     u = select(gaps.noise.negative, gaps.noise.u, gaps.newton.u)
+    # On a parabola the factor is 1. Far above it, the step has hit a wall such as exp's.
+    s, y = gaps.newton.s, gaps.newton.y
+    informative = s @ y <= 4 * abs(s @ active.gradient)
     return changed(
         now._replace(search=now.search._replace(alpha=xp.ones_like(now.search.alpha))),
-        curvature=curvature.with_pair(shape, gaps.newton.s, gaps.newton.y, ~yes, active.free),
+        curvature=curvature.with_pair(shape, informative * s, y, ~yes, active.free),
         direction=xp.nan_to_num(xp.where(u @ active.gradient > 0, -u, u)),
     )
