@@ -39,6 +39,12 @@ class Move(NamedTuple):
         none, status = xp.int32(0), xp.int32(Status.BUDGET.code)
         return cls(xp.bool_(False), none, status, xp.zeros_like(now.value), none, none)
 
+    @classmethod
+    def between_trials(
+        cls, now: Iterate, cost: jax.Array, *statuses: tuple[Status, jax.Array]
+    ) -> "Move":
+        return cls.over_budget(now)._replace(cost=cost, status=Status.first(*statuses))
+
 
 class Findings(NamedTuple):
     """What is known about particular parameters, as masks over the vector."""

@@ -17,7 +17,8 @@ from sls_jax._solve import solver
 from sls_jax._solve.plan import Inputs, Limits, Plan
 from sls_jax._solve.record import Run, entry
 from sls_jax._solve.state import Progress
-from sls_jax.methods._staged import Staged, awaits_examination
+from sls_jax.methods._claim import awaits_examination
+from sls_jax.methods._staged import Staged
 
 MAX_BLOCK = 256
 _SMALL = 2**14  # parameters whose sketch crosses from an accelerator faster than XLA compiles

@@ -15,41 +15,22 @@ import jax.numpy as jnp
 from jax import lax
 
 from sls_jax._core import transition, trees
-from sls_jax._core.backend import cond, namespace, norm
+from sls_jax._core.backend import cond, norm
 from sls_jax._core.result import Status
 from sls_jax._core.transition import LinesearchState, Rule
-from sls_jax._fit import finish, hessian, sizes
-from sls_jax._fit.finish import Finish
+from sls_jax._fit import hessian, sizes
 from sls_jax._fit.moves import Findings, Iterate, Move
-from sls_jax._fit.problem import Point as PointWithSpread
-from sls_jax._fit.problem import Problem
 from sls_jax._objective import estimates
 from sls_jax._objective.flatten import Layout
 from sls_jax._objective.mean_loss import Objective, Sample
 from sls_jax.methods._base import Method
+from sls_jax.methods._claim import Claim, awaits_examination, examined
 from sls_jax.methods._frames import Frame, Plain, Point, Whitened, pass_chunks
 from sls_jax.methods._monitor import Monitor
 
 Tree = TypeVar("Tree")
 
 _PILOT = 256  # examples that measure the curvature. The search corrects a rough figure
-
-
-class Claim(NamedTuple):
-    """A claim of convergence, on its way to Newton's method."""
-
-    chunks: jax.Array  # to examine it on, or zero if there is none
-    at: Point  # its x is NaN until it has been surveyed on those
-    spread: jax.Array  # of each entry of one example's gradient there
-    origin: jax.Array  # where the run began
-    not_before: jax.Array  # the trial from which a claim is examined again, after one has failed
-    cause: jax.Array  # the status that the latest examination gave
-    findings: Findings
-
-    @classmethod
-    def none(cls, x: jax.Array) -> "Claim":
-        none, stalled = jnp.int32(0), jnp.int32(Status.STALLED.code)
-        return cls(none, Point.nowhere(x), jnp.zeros_like(x), x, none, stalled, Findings.none(x))
 
 
 class Memory(NamedTuple):
@@ -134,7 +115,7 @@ class Staged(Method):
         with jax.default_matmul_precision("highest"):
             return cond(
                 awaits_examination(now),
-                lambda: _examine(objective, now, room, tol),
+                lambda: examined(objective, now, room, tol),
                 lambda: self._search(objective, now, key, room, tol),
             )
 
@@ -182,7 +163,7 @@ class Staged(Method):
         first = value, transition.initial_state(self._rule(curvature), now.x.dtype)
         value, search = trees.select(now.search.num_trials > 0, (now.value, now.search), first)
         calibrated = Iterate(now.x, value, search, memory._replace(curvature=curvature))
-        return calibrated, _between_trials(now, cost, (Status.BUDGET, cost == 0))
+        return calibrated, Move.between_trials(now, cost, (Status.BUDGET, cost == 0))
 
     def _survey(self, objective: Objective, now: Iterate, room: jax.Array) -> tuple[Iterate, Move]:
         """Evaluate x on the whole set: for a new stage, an anchor, or a claim."""
@@ -214,7 +195,7 @@ class Staged(Method):
             lower = finite & (found.value <= anchor.value + transition.round_off(anchor.value))
             misled = ~(lower | now.memory.misled) & trees.all_finite(anchor.x)
             after, finite = either(misled, _back_at_anchor(now), after), finite | misled
-        return after, _between_trials(
+        return after, Move.between_trials(
             now,
             jnp.where(cost <= room, cost, 0),
             (Status.BUDGET, cost > room),
@@ -225,11 +206,6 @@ class Staged(Method):
 def either(condition: jax.Array, chosen: Tree, otherwise: Tree) -> Tree:
     """As `trees.select`, which would compile a kernel for each of a memory's many leaves."""
     return cond(condition, lambda: chosen, lambda: otherwise)
-
-
-def awaits_examination(now: Iterate) -> jax.Array:
-    claim = now.memory.claim
-    return (claim.chunks > 0) & (claim.at.x == now.x).all()
 
 
 def observe(
@@ -274,60 +250,6 @@ def _back_at_anchor(now: Iterate) -> Iterate:
         claim=memory.claim._replace(chunks=jnp.int32(0)),
     )
     return Iterate(x, value, now.search, memory)
-
-
-def _examine(
-    objective: Objective, now: Iterate, room: jax.Array, tol: jax.Array
-) -> tuple[Iterate, Move]:
-    """Newton's method goes on from the claim, which holds if that ends within the tolerance.
-
-    The iterate does not take its steps.
-    """
-    frame, claim, monitor = now.memory.frame, now.memory.claim, now.memory.monitor
-    xp, size = namespace(now.x), objective.examples(claim.chunks)
-
-    def evaluate(point: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        mean = objective.call(_value_and_gradient, point, claim.chunks)
-        return mean[0], mean[1:], xp.full_like(mean[0], jnp.inf)
-
-    products = functools.partial(hessian.of_sample, objective, Sample(0, claim.chunks))
-    problem = Problem(evaluate, products, None, sum(objective.layout.sizes))
-    point = PointWithSpread(
-        now.x, claim.at.value, claim.at.gradient, xp.full_like(now.value, jnp.inf)
-    )
-    start = Finish.start(point).continuing(point, claim.origin, monitor.decrease, xp.bool_(True))
-    tolerance = start.descent.tolerance(tol)
-    lowest = point.value - tolerance.gap - transition.round_off(point.value)
-    preconditioning = frame.preconditioning(claim.spread)
-    end = finish.run(problem, start, tol, room // size, lambda _: preconditioning, lowest)
-
-    # An exact fit has no digits left by which to differ.
-    refuted = end.descent.point.value < lowest - xp.where(end.running, 0, end.probes.plan.margin)
-    passed = (end.status == Status.CONVERGED.code) & ~refuted
-    passes = end.descent.passes
-    # The wait keeps examinations to less than half of the work, and to few in all.
-    after = claim._replace(
-        chunks=xp.int32(0),
-        at=claim.at._replace(x=xp.full_like(now.x, jnp.nan)),
-        not_before=monitor.steps + ~passed * xp.maximum(passes, monitor.steps // 4),
-        cause=xp.where(passed | refuted | end.running, Status.STALLED.code, end.status),
-        findings=end.findings,
-    )
-    value = xp.where(passed, claim.at.value, now.value)
-    cut_short = end.running & ~refuted
-    move = _between_trials(
-        now, passes * size, (Status.BUDGET, cut_short), (Status.CONVERGED, passed)
-    )
-    examined = now._replace(value=value, memory=now.memory._replace(claim=after))
-    return either(cut_short, now, examined), move
-
-
-def _value_and_gradient(objective: Objective, x: jax.Array, chunks: jax.Array) -> jax.Array:
-    return estimates.value_and_gradient(objective, x, Sample(0, chunks)).mean
-
-
-def _between_trials(now: Iterate, cost: jax.Array, *statuses: tuple[Status, jax.Array]) -> Move:
-    return Move.over_budget(now)._replace(cost=cost, status=Status.first(*statuses))
 
 
 def _measure_curvature(
