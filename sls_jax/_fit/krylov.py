@@ -45,7 +45,7 @@ def measure(
     accuracy: Accuracy,
     most: Any,
 ) -> Model:
-    """With at most so many products. A `previous` model that is `resolved` lends its search."""
+    """With at most so many products. The search of a `resolved` previous model is used again."""
     xp, eps = namespace(x), np.finfo(x.dtype).eps
 
     def product(vector: jax.Array) -> jax.Array:

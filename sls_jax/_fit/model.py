@@ -9,7 +9,7 @@ from sls_jax._core.backend import namespace, norm
 
 CLEAR = 16  # times its round-off: a quantity that is certainly there
 CANCELLING = 100  # times their joint effect: more than separate effects reach by chance
-_LENT = 10  # times the relative slope: the most curvature that a point beside a valley is lent
+_SPURIOUS = 10  # times the relative slope
 
 
 class Model(NamedTuple):
@@ -63,13 +63,16 @@ class Model(NamedTuple):
         """What Newton's step would take off the loss: half of Newton's decrement."""
         return slopes @ (slopes / self.curvatures) / 2
 
-    def lent(self, gradient: jax.Array, reach: jax.Array) -> jax.Array:
-        """The curvature of a point beside a curved valley that the floor lacks, at most."""
-        return _LENT * norm(self.scale * gradient) / reach
+    def spurious_curvature(self, gradient: jax.Array, reach: jax.Array) -> jax.Array:
+        """The most curvature that can come only of lying off the floor of a bent valley.
+
+        A straight line from such a point climbs the valley's side, even if the floor is level.
+        """
+        return _SPURIOUS * norm(self.scale * gradient) / reach
 
     def flatness(self, gradient: jax.Array, reach: jax.Array) -> jax.Array:
         """Eigenvalues up to this size say nothing."""
-        return 4 * self.errors + self.lent(gradient, reach)
+        return 4 * self.errors + self.spurious_curvature(gradient, reach)
 
     def shift(self, coordinates: jax.Array) -> jax.Array:
         return self.free * self.scale * (coordinates @ self.Q)

@@ -28,7 +28,7 @@ from sls_jax._objective.constraints import ActiveSet
 # Newton's step keeps half of its linear prediction, so θ = ½ would reject half.
 RULE = Rule(theta=0.01, shrink=4.0)
 _PATIENCE = 4  # models in a row that show no progress, after which the descent has stalled
-_MARGIN = 64  # times the gain. Beside a valley along one axis, even the scaling is lent
+_MARGIN = 64  # times the gain. In a valley along one axis, spurious curvature sets the scaling
 _STEEP = 0.2  # of its slope: a step that leaves more is doubled. On a parabola, none is left
 
 # A descent has settled when Newton's step would gain no more than the tolerance.
@@ -176,7 +176,8 @@ def _judged(
     # The gain is the gap if every direction clearly curves upwards. In a curved valley it is far
     # below the gap at each step. So there a loose tolerance must be met twice, with a fast fall
     # between, or else with a short step that fails because the gradient is down to its noise.
-    bowl = model.lowest > model.lent(active.gradient, reach(before.point.value, slopes))
+    unit = reach(before.point.value, slopes)
+    bowl = model.lowest > model.spurious_curvature(active.gradient, unit)
     small |= bowl & (_MARGIN * gain <= tolerance.gap)
     earlier = xp.where(before.stale, before.gain, before.earlier_gain)
     noisy = ~search.accepted & (norm(slopes / model.curvatures) ** 2 <= CLEAR * gain)

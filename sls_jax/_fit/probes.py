@@ -70,7 +70,7 @@ def planned(problem: Problem, end: Descent, tol: Any) -> Probes:
     ran_off = vanished & (model.zero_rows | ~rounding.exact_fit) & (x != end.origin)
 
     travel = Travel.of(model, x, end.origin, tolerance.size)
-    # A steep side lends a curved valley curvature, which may hide a slope that matters.
+    # In a bent valley, spurious curvature may hide a slope that matters.
     sloping = norm(is_flat * slopes) * norm(model.separate(x)) > tolerance.resolution
     reach = newton.reach(xp.where(rounding.exact_fit, end.decrease, point.value), slopes)
     leap, inexact = flat.leap(model, is_flat, reach), end.settled & ~rounding.exact_fit
