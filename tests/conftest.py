@@ -32,6 +32,10 @@ def pytest_collection_modifyitems(items):
             seen.append(item.originalname)
 
 
+def pytest_sessionfinish():
+    gc.freeze()  # or pytest and Python would search every trace for garbage, several times over
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _release_compiled_programs():
     """Each holds hundreds of memory mappings, and Linux ends a process that has 65,530."""
@@ -39,6 +43,14 @@ def _release_compiled_programs():
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
         jax.clear_caches()
+
+
+@pytest.fixture
+def frozen_heap():
+    """The collector sees only what the test makes, and not the millions of older objects."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

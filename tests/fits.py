@@ -1,20 +1,8 @@
 """Small problems with known answers, shared by the tests of `minimize`."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
-
-from sls_jax.methods._names import resolve
-
-
-def before_claims(method):
-    """For a test of `solver` that ends before any claim, and so need not compile its test."""
-    kind = type(method := resolve(method))
-    if not hasattr(kind, "_search"):
-        return method
-    return type(kind.__name__, (kind,), {"_move": kind._search})(**dataclasses.asdict(method))
 
 
 def squared_error(weights, example):

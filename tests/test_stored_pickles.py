@@ -8,11 +8,10 @@ import chex
 import jax
 import numpy as np
 import pytest
-from fits import before_claims, least_squares, regression_stream, squared_error, stored_problem
+from fits import least_squares, regression_stream, squared_error, stored_problem
 
 import sls_jax as sls
 from sls_jax import methods
-from sls_jax.methods._staged import awaits_examination
 
 _, START, DATA = stored_problem()
 
@@ -69,33 +68,18 @@ def test_the_reports_of_the_theory():
         ("solver_states_2", "paquette-scheinberg-whitened"),
         ("f92751b/solver_states", "auto"),
         ("f92751b/solver_states", "paquette-scheinberg-whitened"),
-    ],
-)
-def test_a_state_of_the_solver_goes_on(file, name):
-    before = stored(file)[name]
-    assert before.linesearch.num_trials == 3 and before.status == "running"
-    state, step = before, sls.solver(squared_error, name).step
-    while not state.done:
-        state = step(state, DATA)
-    assert state.success and state.linesearch.num_trials > 3 and state.passes > before.passes
-    np.testing.assert_allclose(state.params, least_squares(*DATA), atol=0.02)
-
-
-@pytest.mark.parametrize(
-    ("file", "name"),
-    [
         ("solver_states", "paquette-scheinberg"),
         ("solver_states_2", "bollapragada"),
         ("f92751b/solver_states", "bollapragada"),
     ],
 )
-def test_so_do_others_until_they_reach_the_same_certificate(file, name):
+def test_a_state_of_the_solver_goes_on(file, name):
     before = stored(file)[name]
     assert before.linesearch.num_trials == 3 and before.status == "running"
-    state, step = before, sls.solver(squared_error, before_claims(name), max_passes=300).step
+    state, step = before, sls.solver(squared_error, name, max_passes=300).step
     while not state.done:
         state = step(state, DATA)
-    assert awaits_examination(state._progress.iterate) and state.linesearch.num_trials > 3
+    assert state.success and state.linesearch.num_trials > 3 and state.passes > before.passes
     np.testing.assert_allclose(state.params, least_squares(*DATA), atol=0.02)
 
 

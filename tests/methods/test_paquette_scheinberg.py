@@ -1,6 +1,7 @@
 """The literal method: its sample sizes, and the accuracy that they buy."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -24,21 +25,23 @@ def gaussian(key, n):
     return jax.random.normal(key, (n, 2))
 
 
-class OnlyTrials(PaquetteScheinberg):
-    """With its constants given, a run begins with a trial. The other moves need not compile."""
+@functools.partial(jax.jit, static_argnums=0)
+def started(method, rows):
+    init, data = sls.solver(noisy_bowl, method).init, gaussian if rows is None else rows
+    keys = jax.random.split(jax.random.key(0), DRAWS)
+    return jax.lax.map(lambda key: init(START, data, key=key), keys)
 
-    _move = PaquetteScheinberg._attempt
+
+@functools.partial(jax.jit, static_argnums=0)
+def stepped(method, states, rows):
+    step, data = sls.solver(noisy_bowl, method).step, gaussian if rows is None else rows
+    return jax.lax.map(lambda state: step(state, data), states)
 
 
-def first_trials(method, rows=None):
-    init, step = sls.solver(noisy_bowl, OnlyTrials(**dataclasses.asdict(method)))
-
-    def trials(keys, rows):
-        data = gaussian if rows is None else rows
-        return jax.lax.map(lambda key: step(init(START, data, key=key), data), keys)
-
-    state = jax.jit(trials)(jax.random.split(jax.random.key(0), DRAWS), rows)
-    progress = state._progress
+def first_trials(method, rows=None, **start):
+    """Options that only shape the `start` need no other compiled step."""
+    states = started(dataclasses.replace(method, **start), rows)
+    progress = stepped(method, states, rows)._progress
     latest = progress.iterate.memory.own
     gradient, values = np.asarray(latest.gradient), np.asarray(latest.values)
     trial = START - method.init_alpha * gradient
@@ -65,11 +68,10 @@ def test_accuracy_events_are_as_likely_as_promised(bounds, finite):
 
 def test_delta_bounds_the_mean_squared_error_of_the_values():
     lax = dataclasses.replace(BASE, eps_f=100.0)
-    strict = dataclasses.replace(lax, init_delta=0.3)
-    bound = (strict.theta * strict.init_delta**2) ** 2
+    bound = (lax.theta * 0.3**2) ** 2
     assert np.mean(first_trials(lax)[1][:, 0] ** 2) > 10 * bound
     # The margin is for estimating a mean square from so few draws.
-    assert np.all(np.mean(first_trials(strict)[1] ** 2, 0) <= 1.25 * bound)
+    assert np.all(np.mean(first_trials(lax, init_delta=0.3)[1] ** 2, 0) <= 1.25 * bound)
 
 
 def test_sizes_survive_extreme_alpha_and_delta():

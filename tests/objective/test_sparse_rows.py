@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from fits import before_claims, least_squares, squared_error
+from fits import least_squares, squared_error
 from scipy import sparse
 
 import sls_jax as sls
@@ -140,7 +140,7 @@ def test_a_fit_from_a_matrix_or_from_batches():
 def test_the_pure_solver_takes_a_matrix_too():
     x = lopsided(200, 5).tocsr()
     data = x, x @ np.arange(5.0) + RNG.normal(size=200)
-    init, step = sls.solver(squared_error, before_claims("backtracking"))
+    init, step = sls.solver(squared_error, "backtracking")
     state = jax.jit(lambda: step(init(np.zeros(5), data), data))()
     assert state.value == pytest.approx(
         np.mean(squared_error(np.asarray(state.params), data)), 1e-5

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from fits import before_claims, least_squares, regression, regression_stream, squared_error
+from fits import least_squares, regression, regression_stream, squared_error
 from jax import lax
 from jax.experimental.ode import odeint
 from jax.extend.core import Jaxpr
@@ -244,7 +244,7 @@ LASTING = {
 
 
 @pytest.mark.parametrize("kind", LASTING)
-def test_the_traces_that_readings_leave_behind_are_bounded(kind, monkeypatch):
+def test_the_traces_that_readings_leave_behind_are_bounded(kind, monkeypatch, frozen_heap):
     def jaxprs_after(readings):
         for _ in range(readings):
             hoisted(LASTING[kind], W)
@@ -388,7 +388,7 @@ def test_minimize_and_solver_follow_an_array_that_changes_in_place(caplog):
     np.testing.assert_allclose(found, least_squares(*data) + 1, atol=1e-3)
     assert "Compiling" not in caplog.text
 
-    init, step = sls.solver(loss, before_claims("backtracking"))
+    init, step = sls.solver(loss, "backtracking")
     first = step(init(start, data), data)
     offset += 1
     assert step(init(start, data), data).value > first.value

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from fits import before_claims, least_squares, regression, regression_stream, squared_error
+from fits import least_squares, regression, regression_stream, squared_error
 from jax import export
 
 import sls_jax as sls
@@ -195,21 +195,6 @@ def test_a_similar_number_of_rows_compiles_nothing(caplog):
     assert "Compiling" not in caplog.text
 
 
-def test_old_losses_are_let_go():
-    def fit_a_closure(centre):
-        def loss(x):
-            return (x - centre) ** 2
-
-        sls.minimize(loss, 0.0, max_passes=1)
-        return weakref.ref(loss)
-
-    first = fit_a_closure(1.0)
-    for index in range(programs.compiled.cache_info().maxsize):
-        programs.compiled(print, index)
-    gc.collect()
-    assert first() is None
-
-
 @pytest.mark.parametrize("chosen", [None, "bfloat16"])
 def test_products_have_the_highest_precision_unless_the_user_chose_one_for_the_loss(chosen):
     init, step = sls.solver(squared_error)
@@ -264,7 +249,7 @@ def test_bad_input_is_named(case):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_the_pure_pair_scans_and_vmaps_to_the_same_run(method):
-    init, step = sls.solver(squared_error, before_claims(method))
+    init, step = sls.solver(squared_error, method)
     data = jax.tree.map(jnp.asarray, DATA)
 
     def run(key):
@@ -289,7 +274,7 @@ def test_the_pure_pair_scans_and_vmaps_to_the_same_run(method):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_memory_follows_the_chunk_and_not_the_sample(method):
-    init, step = sls.solver(squared_error, before_claims(method))  # "auto" has Newton's method
+    init, step = sls.solver(squared_error, method)
     rows = 10**8
     data = jax.ShapeDtypeStruct((rows, 5), np.float32), jax.ShapeDtypeStruct((rows,), np.float32)
     program = jax.jit(step).lower(jax.eval_shape(init, START, data), data).compile()
@@ -302,3 +287,20 @@ def test_the_step_exports_with_no_host_callback(method):
     lower = export.export(jax.jit(step), platforms=["cpu", "cuda", "tpu"])
     module = lower(jax.eval_shape(init, START, DATA), DATA).mlir_module()
     assert not re.search(r"custom_call @\w*callback", module)
+
+
+def test_old_losses_are_let_go(frozen_heap):
+    """It comes last, since it drops the programs that the other tests share."""
+
+    def fit_a_closure(centre):
+        def loss(x):
+            return (x - centre) ** 2
+
+        sls.minimize(loss, 0.0, max_passes=1)
+        return weakref.ref(loss)
+
+    first = fit_a_closure(1.0)
+    for index in range(programs.compiled.cache_info().maxsize):
+        programs.compiled(print, index)
+    gc.collect()
+    assert first() is None
