@@ -120,6 +120,7 @@ MIDWAY = {
     "accumulating": sls.accumulating_linesearch(),
     "stochastic": sls.stochastic_linesearch(optax.adam(1.0)),
 }
+STEPS = {name: sls.make_step(networks.loss, opt) for name, opt in MIDWAY.items()}
 
 
 @pytest.mark.parametrize(
@@ -138,7 +139,7 @@ def test_a_network_saved_midway_by_pickle_orbax_or_flax_goes_on(release, name):
         kept = (optax.tree.get_all_with_path(tree, field) for tree in (saved, upgraded))
         chex.assert_trees_all_equal(*([value for _, value in found] for found in kept))
 
-    step = sls.make_step(networks.loss, opt)
+    step = STEPS[name]
     if "rate" in (before := sls.metrics(saved)):
         after = sls.metrics(step(params, state, networks.X[:32], networks.Y[:32])[1])
         assert after["rate"] == pytest.approx(before["rate"], rel=0.5)
@@ -177,6 +178,6 @@ def test_a_state_that_needs_upgrading_and_a_wrong_target_are_named(release):
     )
     assert not sls.diagnose(state).problems
     with pytest.raises(ValueError, match="sls.upgraded"):
-        sls.make_step(networks.loss, MIDWAY["adam_600"])(params, state, networks.X, networks.Y)
+        STEPS["adam_600"](params, state, networks.X, networks.Y)
     with pytest.raises(ValueError, match="optimizer and model that were saved"):
         sls.upgraded(state, MIDWAY["adam_600"].init(START))
