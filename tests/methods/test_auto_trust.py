@@ -46,11 +46,16 @@ def with_offset(columns, centre, scale):
 
 
 def in_units(weights, example, units):
-    return logistic(weights * units, example)
+    """As `logistic`, in which a well-fitted row's loss cancels to three digits in float32."""
+    weights = weights * units
+    margin = (2 * example[1] - 1) * (example[0] @ weights)
+    return jax.nn.softplus(-margin) + 1e-3 / 2 * jnp.sum(weights**2)
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(4000, 20), (64, 20_000)])
-def test_units_cost_nothing(rows, columns):
+# With few rows the Hessian is mostly the penalty, which in plain units the preconditioner's μI
+# matches exactly. In other units Newton's test needs more products.
+@pytest.mark.parametrize(("rows", "columns", "factor"), [(4000, 20, 1.1), (64, 20_000, 1.7)])
+def test_units_cost_little(rows, columns, factor):
     data, rng = classification(rows, columns), np.random.default_rng(0)
     one = np.arange(columns) == 0
     choices = [0 * one, 8 * one, -8 * one, rng.uniform(-8, 8, columns)]
