@@ -24,7 +24,7 @@ def test_a_start_on_a_saddle_is_left_however_shallow_it_is(depth):
 
 def test_a_method_that_cannot_leave_a_saddle_does_not_claim_it():
     result = sls.minimize(double_well, np.zeros(5), None, (1.0,), "backtracking", max_passes=300)
-    assert not result.success and result.value == pytest.approx(2)
+    assert result.status == "budget" and result.value == pytest.approx(2)
 
 
 @pytest.mark.parametrize(("first", "least"), [(-0.1, 0.9), (0.1, 1)])
@@ -83,8 +83,10 @@ def test_a_loose_tolerance_holds_in_a_long_valley_that_bends(seed, x64):
     assert result.success and result.value - 1 <= 1e-3
 
 
-@pytest.mark.parametrize("seed", [13, 17, 24, 32])
-def test_a_power_law_that_runs_off_towards_a_logarithm_is_not_converged(seed, recwarn):
+@pytest.mark.parametrize(
+    ("seed", "status"), [(13, "converged"), (17, "stalled"), (24, "stalled"), (32, "stalled")]
+)
+def test_a_power_law_stalls_if_it_runs_off_towards_a_logarithm(seed, status, recwarn):
     def loss(w, row):
         return (w[0] * row[0] ** w[1] + w[2] - row[1]) ** 2
 
@@ -94,18 +96,21 @@ def test_a_power_law_that_runs_off_towards_a_logarithm_is_not_converged(seed, re
     result = sls.minimize(loss, np.ones(3), (t, y), max_passes=1200)
     columns = (np.c_[t**power, np.ones(60)] for power in np.linspace(-1, 1, 2000))
     least = min(np.linalg.lstsq(x, y)[1][0] for x in columns) / 60
-    assert not result.success or result.value < least * (1 + 1e-4)
+    assert result.status == status
+    assert result.success == (result.value < least * (1 + 1e-4))
 
 
-@pytest.mark.parametrize("side", [1e2, 1e4, 1e6])
-def test_curvature_that_a_steep_side_lends_does_not_end_a_valley(side, recwarn):
+@pytest.mark.parametrize(
+    ("side", "status"), [(1e2, "converged"), (1e4, "stalled"), (1e6, "precision")]
+)
+def test_curvature_that_a_steep_side_lends_does_not_end_a_valley(side, status, recwarn):
     def loss(w, side):
         return side * (w[1] - w[0] ** 2) ** 2 + 1e-3 * (1 - w[0]) ** 2 + 1
 
     start = np.random.default_rng(0).uniform(-3, 3, 2)
     result = sls.minimize(loss, start, args=(side,), max_passes=1000)
-    solved = loss(np.asarray(result.params, float), side) < 1 + 2e-5
-    assert solved if side == 1e2 else solved or not result.success
+    assert result.status == status
+    assert loss(np.asarray(result.params, float), side) < 1 + 2e-5
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -165,7 +170,7 @@ def test_a_slope_whose_curvature_underflows_is_no_minimum(recwarn):
     y = 0.37 * np.exp(-(((t - 451) / 4) ** 2) / 2)
     for size in np.geomspace(3e16, 3e17, 5):
         result = sls.minimize(loss, size * np.array([137, 1, 3.9]), args=(t, y), max_passes=300)
-        assert not result.success or result.value < 1e-6
+        assert result.status == "precision"
 
 
 def wide_well(w, rotation, depth, stiffness):
@@ -200,7 +205,7 @@ def test_a_deep_network_of_zeros_is_left_though_it_has_no_curvature(depth):
 
 
 def test_a_flat_valley_among_many_columns_is_solved_or_blamed_on_the_dtype(recwarn):
-    statuses = set()
+    statuses = []
     for seed in range(6):
         rng = np.random.default_rng(seed)
         t = rng.uniform(0, 2, 1500) + seed % 3
@@ -210,9 +215,11 @@ def test_a_flat_valley_among_many_columns_is_solved_or_blamed_on_the_dtype(recwa
         wide = np.float64(x) / abs(x).max(0)
         least = np.mean((wide @ np.linalg.lstsq(wide, y)[0] - y) ** 2)
         found = np.mean((x @ np.asarray(result.params, float) - y) ** 2)
-        assert result.status == "precision" or (result.success and found < least * (1 + 1e-4))
-        statuses.add(result.status)
-    assert statuses == {"converged", "precision"}
+        assert found < least * (1 + (1e-4 if result.success else 1e-2))
+        statuses.append(result.status)
+    # The seed moves t away from zero. At the middle distance, round-off decides.
+    assert statuses[0::3] == ["converged"] * 2 and statuses[2::3] == ["precision"] * 2
+    assert set(statuses[1::3]) <= {"converged", "precision"}
 
 
 def test_with_no_data_the_first_gradient_does_not_fix_the_units():
@@ -231,16 +238,18 @@ def test_a_steep_start_does_not_loosen_the_tolerance(start):
     np.testing.assert_allclose(result.params, [1, 2], atol=2e-3)
 
 
-@pytest.mark.parametrize("offset", [0, 1, 30])
-def test_a_raw_polynomial_is_solved_or_blamed_on_the_dtype(offset, recwarn):
+@pytest.mark.parametrize(
+    ("offset", "status"), [(0, "converged"), (1, "converged"), (30, "precision")]
+)
+def test_a_raw_polynomial_is_solved_or_blamed_on_the_dtype(offset, status, recwarn):
     t = np.linspace(0, 2, 400)
     x, y = np.float32((offset + t[:, None]) ** np.arange(6)), np.sin(3 * t) + np.sin(999 * t) / 9
     result = sls.minimize(squared_error, np.zeros(6), (x, y))
     found, least = (
         np.mean((x @ np.asarray(w, float) - y) ** 2) for w in (result.params, least_squares(x, y))
     )
-    assert result.status in ("converged", "precision") and (result.success or offset)
-    assert found <= least * (1 + 1e-4) or not result.success
+    assert result.status == status
+    assert result.success == (found <= least * (1 + 1e-4))
 
 
 def test_a_stiff_quadratic_takes_few_of_newtons_steps():

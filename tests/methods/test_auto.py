@@ -228,12 +228,12 @@ def test_a_stall_is_never_a_success(fault):
     assert np.isfinite(result.params).all()
 
 
-def test_a_kink_is_a_success_only_at_the_minimum():
+def test_a_kink_short_of_the_minimum_is_a_stall():
     def kinked(x, _):
         return 100 * abs(x[1] - x[0] ** 2) + abs(1 - x[0]) + 1
 
     result = sls.minimize(kinked, np.array([-1.2, 1.0]), np.zeros(1))
-    assert result.status == "stalled" or result.value < 1 + 1e-5
+    assert result.status == "stalled" and result.value > 1 + 1e-5
 
 
 @pytest.mark.parametrize("name", ["Lanczos3", "Nelson"])

@@ -44,17 +44,15 @@ def test_a_parameter_with_no_gradient_does_not_hide_the_tie():
     np.testing.assert_allclose(np.sort(result.params[2:]), [0, 0.3, 2], rtol=0.02)
 
 
-@pytest.mark.filterwarnings("ignore:minimize ended")
-def test_a_mixture_succeeds_only_with_both_rates():
+def test_a_mixture_finds_both_rates():
     def loss(p, count):
         weights = jax.nn.log_sigmoid(jnp.array([p[0], -p[0]]))
         return -jax.nn.logsumexp(weights + count * p[1:] - jnp.exp(p[1:]))
 
     counts = np.random.default_rng(0).poisson([2, 9], (1000, 2)).ravel()
     result = sls.minimize(loss, np.zeros(3), counts)
-    found = np.allclose(np.sort(np.exp(result.params[1:])), [2, 9], rtol=0.05)
-    # The weight's gradient is round-off, which may send it onto a plateau.
-    assert result.status == ("converged" if found else "no-effect")
+    assert result.success
+    np.testing.assert_allclose(np.sort(np.exp(result.params[1:])), [2, 9], rtol=0.05)
 
 
 def two_layers(params, row):

@@ -64,12 +64,11 @@ def test_units_cost_little(rows, columns, factor):
         units = np.float32(10.0**powers)
         result = sls.minimize(in_units, np.zeros(columns), data, (units,), tol=1e-4)
         assert result.success
-        # In float32 the loss of a well-fitted row cancels to three digits.
         return result.passes, logistic_value(np.asarray(result.params, float) * units, *data)
 
     (plain_passes, plain_value), *others = map(fit, choices)
     for passes, value in others:
-        assert passes <= 1.5 * plain_passes and value == pytest.approx(plain_value, rel=1e-4)
+        assert passes <= factor * plain_passes and value == pytest.approx(plain_value, rel=1e-4)
 
 
 def test_a_nonlinear_parameter_may_have_any_unit(x64):
@@ -142,12 +141,15 @@ def test_a_valley_that_bends_away_to_infinity_is_not_called_converged():
     data = t, 1 - t + np.sin(6 * t) / 5
     for key in range(4):
         start = np.array([50, 50, -99, -0.1, -0.05])
-        assert not quietly(loss, start, data, key=key, max_passes=1000).success
+        result = quietly(loss, start, data, key=key, max_passes=1000)
+        assert result.status in ("stalled", "precision")  # round-off decides which
 
 
-@pytest.mark.parametrize("budget", [3, 4.5, 8, 100])
+@pytest.mark.parametrize(
+    ("budget", "status"), [(3, "budget"), (4.5, "budget"), (8, "budget"), (300, "precision")]
+)
 @pytest.mark.parametrize("tol", [None, 1e-2])
-def test_an_outlier_cannot_make_the_result_worse_than_the_start(budget, tol):
+def test_an_outlier_cannot_make_the_result_worse_than_the_start(budget, status, tol):
     x, y = regression(20_000)
     x[123] = 99_999_999
     # Rounded so, the solution is one in which the outlier's terms cancel.
@@ -157,7 +159,8 @@ def test_an_outlier_cannot_make_the_result_worse_than_the_start(budget, tol):
         result = quietly(squared_error, np.zeros(5), (x, y), max_passes=budget, tol=tol, key=key)
         found = mean_error(result.params, x, y)
         assert found <= mean_error(np.zeros(5), x, y) * (1 + 1e-6) and result.passes <= budget
-        assert not result.success or found < best * (1 + (tol or 1e-4))
+        assert result.status == status
+        assert (found < 1.1 * best) == (status == "precision")
 
 
 def test_one_wild_entry_does_not_freeze_its_parameter():
@@ -195,7 +198,7 @@ def test_a_separation_of_some_rows_is_found_among_many_parameters(marked_by):
         x[:, 2] = ~few & (np.arange(600) % 2 == 1)
     y[few] |= marked_by is not None
     result = quietly(logistic, np.zeros(140), (x, y), (0.0,))  # with no L2 penalty
-    assert result.status in (("no-effect", "precision") if marked_by else ("converged",))
+    assert result.status == ("no-effect" if marked_by else "converged")
 
 
 @pytest.mark.parametrize(("l2", "status"), [(0.0, "no-effect"), (1e-7, "converged")])
@@ -212,7 +215,7 @@ def test_a_scale_that_collapses_into_a_pole_is_not_converged(offset):
     def loss(w):
         return offset + (w[0] - 1) ** 2 + jnp.log(w[1] ** 2)
 
-    assert not quietly(loss, np.array([2.0, 2.0])).success
+    assert quietly(loss, np.array([2.0, 2.0])).status == "stalled"
 
 
 def test_a_parameter_that_runs_onto_a_plateau_is_named():
@@ -231,7 +234,7 @@ def test_a_plateau_is_named_beside_a_parameter_that_fits_one_row_exactly():
     # Only the row at time zero stands out, so the rate has no finite best value.
     t, y = np.arange(32.0), np.append(5, (-1) ** np.arange(1, 32) / 10)
     for key in range(4):
-        assert not quietly(loss, np.array([1, 1, 1.0]), (t, y), key=key).success
+        assert quietly(loss, np.array([1, 1, 1.0]), (t, y), key=key).status == "no-effect"
 
 
 def test_a_parameter_that_never_had_an_effect_is_named_unless_it_has_a_penalty():

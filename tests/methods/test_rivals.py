@@ -57,8 +57,8 @@ def test_it_descends_and_claims_only_what_it_reached(name):
     result = run(name, 200 if name in FIXED_BATCH else 2000)
     gap = exact(result.params) - BEST
     assert gap < 0.03 * (exact(START) - BEST)
-    assert result.success == (name not in FIXED_BATCH)
-    assert gap < 1e-4 * BEST or not result.success
+    assert result.status == ("budget" if name in FIXED_BATCH else "converged")
+    assert result.success == (gap < 1e-4 * BEST)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -144,22 +144,14 @@ DISGUISES = {
 
 @pytest.mark.parametrize("name", [name for name in RELEASED if name not in FIXED_BATCH])
 def test_what_it_cannot_see_is_not_called_converged(name):
-    for matrix in DISGUISES.values():
+    expected = {
+        "paquette-scheinberg": ["stalled", "stalled", "budget"],
+        "friedlander-schmidt": ["converged", "stalled", "converged"],  # it learns the curvature
+    }.get(name, ["stalled"] * 3)
+    for matrix, status in zip(DISGUISES.values(), expected, strict=True):
         result = run(name, 1000, x=np.float32(X @ matrix))
-        assert not result.success or exact(matrix @ result.params) - BEST < 1e-4 * BEST
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_whitening_takes_the_units_out(name):
-    units = np.float32([1e4, 1, 1e-2, 1e-6])
-    result = run(
-        dataclasses.replace(METHODS[name], whiten=True),
-        100 if name in FIXED_BATCH else 300,
-        x=X * units,
-    )
-    gap = exact(units * result.params) - BEST
-    assert result.passes <= 300 and gap < (0.1 if name in FIXED_BATCH else 1e-4) * BEST
-    assert result.success or name in FIXED_BATCH
+        assert result.status == status
+        assert result.success == (exact(matrix @ result.params) - BEST < 1e-4 * BEST)
 
 
 def test_no_product_is_left_for_an_accelerator_to_round():
@@ -322,3 +314,17 @@ def test_compare_on_a_stream():
 def test_compare_refuses_before_it_runs_anything(chosen, message):
     with pytest.raises(ValueError, match=message):
         sls.compare(None, START, stream, methods=chosen)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_whitening_takes_the_units_out(name):
+    """It comes last, since its programs displace those that the other tests share."""
+    units = np.float32([1e4, 1, 1e-2, 1e-6])
+    result = run(
+        dataclasses.replace(METHODS[name], whiten=True),
+        100 if name in FIXED_BATCH else 300,
+        x=X * units,
+    )
+    gap = exact(units * result.params) - BEST
+    assert result.passes <= 300 and gap < (0.1 if name in FIXED_BATCH else 1e-4) * BEST
+    assert result.status == ("budget" if name in FIXED_BATCH else "converged")

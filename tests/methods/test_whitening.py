@@ -110,8 +110,8 @@ def test_the_curvature_of_one_extreme_example_is_not_believed():
     row = np.argmax(X[:, 0])  # so that the other examples push it further into its own class
     x[row, 0] = 1e8
     best = run().value
-    result = run(x=x)
-    assert not result.success or result.value < 1.001 * best
+    result = run(max_passes=1000, x=x)
+    assert result.success and result.value < 1.001 * best
 
 
 def test_a_step_that_samples_wrongly_accept_is_taken_back():
