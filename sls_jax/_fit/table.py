@@ -105,7 +105,11 @@ def _handed_over(now: Iterate) -> Iterate:
     fresh = memory.finish.continuing(
         point, origin.x, memory.approach.decrease, memory.approach.near
     )
-    return now._replace(memory=memory._replace(finish=fresh, finishing=xp.bool_(True)))
+    # If the approach has raised the loss, it is lost in round-off. More turns would never end, for
+    # each of them starts Newton's count of idle steps again.
+    had_turn = memory.finish.descent.model.products > 0
+    alone = memory.alone | (had_turn & (now.value > memory.finish.best.value))
+    return now._replace(memory=memory._replace(finish=fresh, finishing=xp.bool_(True), alone=alone))
 
 
 def _finished(

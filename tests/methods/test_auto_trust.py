@@ -101,6 +101,11 @@ def test_timestamps_are_beyond_float32_and_named(columns, method):
     assert result.status == "precision" and not result.success and "params[0]" in repr(result)
 
 
+def test_an_approach_that_is_lost_in_round_off_does_not_use_up_the_budget():
+    result = quietly(squared_error, np.zeros(40), with_offset(40, 1.7e9, 1e3), max_passes=2000)
+    assert result.status == "precision"
+
+
 def test_timestamps_are_solved_in_float64(x64):
     x, y = with_offset(5, 1.7e9, 2e3)
     result = sls.minimize(squared_error, np.zeros(5), (x, y))
