@@ -137,22 +137,25 @@ def test_a_sharp_bend_is_refused_and_a_wide_one_is_not(width, ridge):
             sls.covariance(absolute, w, data, args)
 
 
-def test_errors_near_a_kink_are_right_or_refused():
-    noise, accepted = stats.norm.ppf((np.arange(10**5) + 0.5) / 10**5), 0
-    for width in (0.01, 0.03, 0.3, 1.0):
-        lengths = np.hypot(noise, width)
-        true = np.std(noise / lengths) / np.mean(width**2 / lengths**3) / np.sqrt(1000)
-        for seed in range(10):
-            data, args = (CLEAN[:1000], np.random.default_rng(seed).normal(size=1000)), (width, 0.0)
-            w = sls.minimize(absolute, np.zeros(3), data, args, max_passes=300).params
-            try:
-                errors = sls.covariance(absolute, w, data, args).standard_errors
-            except ValueError as error:
-                assert "kink" in str(error)
-            else:
-                accepted += 1
-                np.testing.assert_allclose(errors, true, rtol=0.2)
-    assert accepted >= 10
+def fits_near_a_kink(width):
+    for seed in range(10):
+        data, args = (CLEAN[:1000], np.random.default_rng(seed).normal(size=1000)), (width, 0.0)
+        yield sls.minimize(absolute, np.zeros(3), data, args, max_passes=300).params, data, args
+
+
+def test_errors_in_a_wide_bend_are_right():
+    noise = stats.norm.ppf((np.arange(10**5) + 0.5) / 10**5)
+    lengths = np.hypot(noise, 1)
+    true = np.std(noise / lengths) / np.mean(lengths**-3) / np.sqrt(1000)
+    for fit in fits_near_a_kink(1.0):
+        np.testing.assert_allclose(sls.covariance(absolute, *fit).standard_errors, true, rtol=0.2)
+
+
+@pytest.mark.parametrize("width", [0.01, 0.03, 0.3])
+def test_a_narrower_bend_is_refused(width):
+    for fit in fits_near_a_kink(width):
+        with pytest.raises(ValueError, match="kink"):
+            sls.covariance(absolute, *fit)
 
 
 @pytest.mark.parametrize("ridge", [0.0, 0.01])

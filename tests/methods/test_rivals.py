@@ -81,7 +81,8 @@ def test_the_scale_of_the_loss_does_not_matter(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_it_stays_where_the_loss_is_finite(name):
     result = run(name, 30, wall=1.0)
-    assert 0 < result.params[0] <= 1 and not result.success
+    assert 0 < result.params[0] <= 1
+    assert result.status == ("stalled" if name == "bollapragada" else "budget")
     with pytest.raises(ValueError, match="start is not finite"):
         run(name, wall=-1.0)
 
