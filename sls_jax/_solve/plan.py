@@ -231,9 +231,9 @@ def _require_key(sample: Any, rows: int) -> None:
     """Python runs a stream only once, so what it draws without JAX would be frozen."""
     first, second = (jax.make_jaxpr(lambda key: sample(key, rows))(_key_shape()) for _ in range(2))
     pairs = zip(first.consts, second.consts, strict=False)
-    frozen = any(
-        isinstance(a, np.ndarray) and not np.array_equal(a, b, equal_nan=True) for a, b in pairs
-    )
+    # jax 0.7.2 wraps NumPy's arrays in a class of its own, which is no `ndarray`.
+    on_host = [(a, b) for a, b in pairs if not isinstance(a, jax.Array | jax.Ref)]
+    frozen = any(not np.array_equal(a, b, equal_nan=True) for a, b in on_host)
     try:  # vmap can leave out the keys' axis only if the draws do not depend on them
         keys = jax.ShapeDtypeStruct((2,), _key_shape().dtype)
         jax.eval_shape(jax.vmap(lambda key: sample(key, rows), out_axes=None), keys)
