@@ -52,3 +52,17 @@ def persists(
     """
     rounding = np.finfo(y.dtype).eps * (abs(direction) @ abs(gradient))
     return CLEAR * (abs(direction @ y) + rounding) < slope
+
+
+def offset_columns(model: Model) -> jax.Array:
+    """Columns that look like multiples of others, which are so much smaller as to be lost in them.
+
+    Counterexample: timestamps from one hour, in float32, look like a multiple of the intercept.
+    Their slope is below its round-off.
+    """
+    eps = np.finfo(model.scale.dtype).eps
+    used = model.free & (model.diagonal > 0)
+    huge = used & (model.scale < CLEAR * eps * (used * model.scale).max())
+    signs = namespace(huge).sign(arbitrary(model.scale, 0))
+    shares = ((model.null * (model.Q @ (huge * signs))) @ model.Q) ** 2
+    return model.dense & huge & (CLEAR * shares > 1) & (CLEAR * (shares @ ~huge) > 1)

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from sls_jax._core import transition
-from sls_jax._core.backend import namespace, norm, once, select, varying_as
+from sls_jax._core.backend import namespace, once, select, varying_as
 from sls_jax._core.transition import LinesearchState, Rule
 from sls_jax._fit.krylov import Accuracy
 from sls_jax._fit.model import CLEAR, Model
@@ -174,14 +174,12 @@ def _judged(
     gain = xp.where((model.zero_rows & (active.gradient != 0)).any(), np.inf, model.gain(slopes))
     small = (gain <= rounding.gain) & ((gain <= tolerance.resolution) | rounding.exact_fit)
     # The gain is the gap if every direction clearly curves upwards. In a curved valley it is far
-    # below the gap at each step. So there a loose tolerance must be met twice, with a fast fall
-    # between, or else with a short step that fails because the gradient is down to its noise.
+    # below the gap at each step. So there a loose tolerance must be met twice, and by a fast fall.
     unit = reach(before.point.value, slopes)
     bowl = model.lowest > model.spurious_curvature(active.gradient, unit)
     small |= bowl & (_MARGIN * gain <= tolerance.gap)
     earlier = xp.where(before.stale, before.gain, before.earlier_gain)
-    noisy = ~search.accepted & (norm(slopes / model.curvatures) ** 2 <= CLEAR * gain)
-    small |= (xp.maximum(earlier, gain) <= tolerance.gap) & ((CLEAR * gain <= earlier) | noisy)
+    small |= (xp.maximum(earlier, gain) <= tolerance.gap) & (CLEAR * gain <= earlier)
     # The gain of a Krylov step that the box cuts off is only a bound, and need not fall.
     aim = before.point.x + p.shift
     cut_off = ~model.dense & (active.project(aim) != aim).any()

@@ -92,6 +92,7 @@ def planned(problem: Problem, end: Descent, tol: Any) -> Probes:
     margin = rounding.slack + CLEAR * rounding.gain
     ignored = model.Q @ (model.scale * active.gradient) - slopes
     imprecise = coarse & beyond.leading(rounding.by_entry)
+    imprecise |= flat.offset_columns(model) | krylov.beyond_resolution(model, point)
     return Probes(
         plan=Plan(
             point, end.decrease, end.settled, round_off, margin, steps, travel, model.zero_rows
@@ -102,7 +103,7 @@ def planned(problem: Problem, end: Descent, tol: Any) -> Probes:
         faint=xp.where(end.settled & (steps[KICK] != 0).any(), model.shift(ignored), 0),
         silent=model.zero_rows,
         ran_off=ran_off,
-        imprecise=imprecise | krylov.beyond_resolution(model, point),
+        imprecise=imprecise,
     )
 
 

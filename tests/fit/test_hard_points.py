@@ -73,7 +73,7 @@ def test_a_loose_tolerance_does_not_excuse_a_saddle_that_falls_slowly_at_first()
     assert result.value < 0.9 * y.var()
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(9))
 def test_a_loose_tolerance_holds_in_a_long_valley_that_bends(seed, x64):
     def loss(w, floor):
         return 1e4 * (w[1] - w[0] ** 2) ** 2 + 1e-2 * (1 - w[0]) ** 2 + floor

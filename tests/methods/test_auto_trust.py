@@ -45,6 +45,12 @@ def with_offset(columns, centre, scale):
     return x, y
 
 
+@pytest.mark.parametrize("scale", [300, 1000])
+def test_timestamps_that_look_like_the_intercept_are_blamed_on_the_dtype(scale):
+    result = quietly(squared_error, np.zeros(60), with_offset(60, 1.7e9, scale))
+    assert result.status == "precision" and "params[0]" in result.advice
+
+
 def in_units(weights, example, units):
     """As `logistic`, in which a well-fitted row's loss cancels to three digits in float32."""
     weights = weights * units
