@@ -164,7 +164,8 @@ def accumulating_linesearch(
             point = batch_trial.stepped(params, search.alpha, ascent)
             after, linear = batch_trial.evaluated(params, point, grad, value_fn, mean)
             rest = batch_trial.excess(value, after - trees.widen(value), linear)
-            rest = rest.astype(search.alpha.dtype)
+            # If rounding has undone the step, any change is round-off, and must not shrink α more.
+            rest = ((linear != 0) * rest).astype(search.alpha.dtype)
             variance = own_square - mean(trees.inner(ascent, grad))
             noise = optax.incremental_update(variance, state.gradient_noise, 1 - _NOISE_MEMORY)
             evidence = _with_batch(state.evidence, -mean_square, rest / search.alpha)

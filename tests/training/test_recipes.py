@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import chex
 import equinox as eqx
+import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -122,6 +123,9 @@ def test_nnx_with_make_step(page):
 
 
 @needs_nnx
+@pytest.mark.skipif(
+    flax.__version__.startswith("0.11."), reason="its Optimizer cannot hold any optax.partition"
+)
 def test_soap_on_the_partitioned_weights_of_an_nnx_model_and_the_average_of_that_group():
     opt = optax.partition(
         {2: sls.soap_linesearch(), 1: optax.sgd(0.1)}, lambda p: jax.tree.map(jnp.ndim, p)
