@@ -300,20 +300,23 @@ def test_a_row_of_sentinels_among_many_columns_is_not_converged(recwarn):
     assert sls.minimize(squared_error, np.zeros(40), with_sentinels(40, -1e9)).status == "precision"
 
 
-def test_too_many_columns_for_a_hessian_hide_neither_sentinels_nor_a_polynomial():
+def test_sentinels_among_too_many_columns_for_a_hessian():
     with pytest.warns(UserWarning, match=r"dtype limits (params\[[012]\],? ?)+\.$"):
         result = sls.minimize(squared_error, np.zeros(1100), with_sentinels(1100, -1e9))
     assert result.status == "precision"
 
+
+def test_a_polynomial_among_too_many_columns_for_a_hessian(monkeypatch):
+    monkeypatch.setattr("sls_jax._fit.finish.MAX_DENSE", 30)
     rng = np.random.default_rng(0)
-    x, u = rng.normal(size=(2000, 1100)), rng.uniform(size=2000)
-    y = np.sin(9 * u) + x[:, 20] + 0.1 * rng.normal(size=2000)
+    x, u = rng.normal(size=(500, 40)), rng.uniform(size=500)
+    y = np.sin(9 * u) + x[:, 20] + 0.1 * rng.normal(size=500)
     x[:, :11] = u[:, None] ** np.arange(11)
     with pytest.warns(UserWarning, match="dtype limits"):
-        assert sls.minimize(squared_error, np.zeros(1100), (x, y)).status == "precision"
+        assert sls.minimize(squared_error, np.zeros(40), (x, y)).status == "precision"
 
     x[:, :11] = x[:, 11:22]  # duplicates are as flat, and hide nothing
-    assert sls.minimize(squared_error, np.zeros(1100), (x, y)).success
+    assert sls.minimize(squared_error, np.zeros(40), (x, y)).success
 
 
 def test_a_row_of_sentinels_is_solved_in_float64(x64):
