@@ -181,7 +181,9 @@ def test_a_step_of_the_test_that_hits_a_wall_does_not_blind_the_trials():
         assert sls.minimize(problem.loss, problem.start, problem.draw, **options).success
 
 
-@pytest.mark.parametrize("make", [programs.fine, programs.posted_price, programs.late_fee])
+@pytest.mark.parametrize(
+    "make", [more_programs.sealed_bid, programs.fine, programs.posted_price, programs.late_fee]
+)
 def test_a_jump_is_named(make):
     for key in range(3):
         with pytest.warns(UserWarning, match="likely cause is a jump"):

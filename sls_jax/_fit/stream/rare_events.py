@@ -32,6 +32,6 @@ def draws_for_worth(setting: Setting, now: Iterate, found: Sketch, allowed: jax.
     slopes = xp.where(Pool.of(found).quiet, memory.loudest, from_a_handful * largest)
     worth = slopes @ abs(now.x - memory.origin)
     # No number of draws could show that a loss of zero is so to within a share of itself.
-    if_zero = (abs(now.value) <= allowed) * setting.tol * memory.decrease
+    if_zero = (abs(now.value) <= allowed) * setting.tol * abs(memory.decrease)
     draws = xp.minimum(SIGHTINGS * worth / xp.maximum(allowed, if_zero), _MOST_DRAWS)
     return xp.minimum(draws, _AT_A_TIME * pool.draws)

@@ -7,7 +7,7 @@ A point passes if all of these hold:
 3. Their noise should leave an eighth of the tolerance at most (`noise_gap`). An entry on a bound,
    or at zero under L1, counts unless its slope clearly holds it.
 4. Newton's step leaves a quarter of it at most (`newton_gap`).
-5. Values agree with gradients (`jumps`).
+5. Values agree with gradients, around the point (`jumps`) and on the way from the start.
 6. An independent run ends no lower (`rival`).
 
 The test goes in rounds. Each adds draws at the same point, until there are as many as 1 and 3 ask.
@@ -18,6 +18,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from sls_jax._core import transition
 from sls_jax._core.backend import cond, namespace, norm, select
 from sls_jax._core.result import Status
 from sls_jax._fit.moves import Findings, Iterate, Move
@@ -117,7 +118,7 @@ def _judged(
     """Also returns a status, and the chunks that were evaluated."""
     xp, draws, idle = namespace(now.x), now.memory.pool.draws, now.memory.stall.idle
     first = now.memory.drawn - sizes.new
-    now = _with_decrease(setting, now, Sample(first, first + WIDE * sizes.secants))
+    now, risen = _with_decrease(setting, now, Sample(first, first + WIDE * sizes.secants))
     model = LocalModel.at(setting, now, Sample(first, first + sizes.secants))
     now, gaps = _measured(model, found, sizes, budget - 3 * sizes.values)
     _, newton, allowed, needed, cost = gaps
@@ -126,6 +127,9 @@ def _judged(
     passes = (needed <= draws) & (4 * newton.gap <= allowed)
     goes_on = xp.isfinite(needed) & (needed > draws) & (newton.gap <= allowed * needed / draws)
     stuck = ~passes & ~goes_on & (idle >= PATIENCE)
+    # Gradients that lead to a stop above the start have missed jumps on the way.
+    misled = risen & (passes | goes_on)
+    passes &= ~misled
     check = jumps.compared(model, sizes.values, budget - cost, wanted=passes | stuck)
     cost += check.cost
     passes &= check.agree
@@ -156,7 +160,7 @@ def _judged(
     after = changed(after, drawn=contest.rival.memory.drawn)
     after = select(contest.lower, contest.rival._replace(search=after.search), after)
     status = Status.first(
-        (Status.DISCONTINUOUS, check.differ),
+        (Status.DISCONTINUOUS, check.differ | misled),
         (Status.NO_EFFECT, no_effect),
         (Status.PRECISION, blurred),
         (Status.CONVERGED, passes & contest.upholds),
@@ -165,14 +169,20 @@ def _judged(
     return after, status, cost + contest.cost
 
 
-def _with_decrease(setting: Setting, now: Iterate, sample: Sample) -> Iterate:
-    """Measured since the start. The trials' own sum counts lucky windows and not unlucky ones."""
-    memory = now.memory
+def _with_decrease(setting: Setting, now: Iterate, sample: Sample) -> tuple[Iterate, jax.Array]:
+    """Measured since the start. The trials' own sum counts lucky windows and not unlucky ones.
+
+    Also says whether the loss has clearly risen.
+    """
+    xp, memory = namespace(now.x), now.memory
     here, origin = swept(setting, sample, now.x, memory.origin)
-    offset = (memory.origin - now.x) @ (memory.pool.gradient - here.gradient)
-    decrease = origin.value - here.value + offset
-    finite = namespace(decrease).isfinite(decrease)
-    return changed(now, decrease=select(finite, decrease, memory.decrease))
+    back = memory.origin - now.x
+    decrease = origin.value - here.value + back @ (memory.pool.gradient - here.gradient)
+    # With the pool's slope allowed for, convex draws show no rise, whatever events they miss.
+    slack = abs(back @ memory.pool.gradient) + transition.round_off(here.value)
+    error = (origin.value_spread + here.value_spread) / here.examples**0.5
+    risen = -decrease > CLEAR * error + slack + setting.allowed(now)
+    return changed(now, decrease=select(xp.isfinite(decrease), decrease, memory.decrease)), risen
 
 
 def _measured(
